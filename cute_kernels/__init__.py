@@ -1,0 +1,1 @@
+"""Device code in the CuTe DSL. Internal: the public names are in `launch`."""

@@ -1,0 +1,39 @@
+"""Turns a spec into a cubin. It needs no GPU."""
+
+import pkgutil
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass.experimental import cuda as dsl_cuda
+
+from cute_kernels.specs.base import KernelSpec, param_codes
+
+_SCALARS = {"q": Int64, "i": Int32, "f": Float32}
+
+
+def _placeholder_map(address: Int64) -> Any:
+    swizzle = dsl_cuda.TensorMapSwizzle.s128b
+    return dsl_cuda.create_tensor_map_tiled(address, BFloat16, [64, 64], [8], [64, 64], swizzle=swizzle)
+
+
+def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
+    """Returns the cubin, its kernel's symbol and the DSL's version. The DSL writes into `scratch`."""
+    kernel = pkgutil.resolve_name(spec.entry)
+
+    # The DSL compiles a kernel only as part of a host function. This one never runs: it gives
+    # each parameter a type and a value of its own, since equal values would be merged.
+    @cute.jit
+    def host(address: Int64, params: Any) -> None:
+        maps = [_placeholder_map(address + 16 * i) for i in range(spec.tensor_maps)]
+        kernel(spec, *maps, params).launch(
+            grid=(1, 1, 1), block=(spec.threads, 1, 1), min_blocks_per_mp=spec.blocks_per_sm
+        )
+
+    options = f"--gpu-arch {arch} --keep-cubin --dump-dir {scratch}"
+    if not cutlass.__version__.startswith("4.8."):
+        options += " --divmod-semantics=python"
+    params = spec.params(*(_SCALARS[code](0) for code in param_codes(spec.params)))
+    compiled = cute.compile(host, Int64(0), params, options=options)
+    (symbol,) = compiled.kernel_info
+    return compiled.__cubin__, symbol, cutlass.__version__

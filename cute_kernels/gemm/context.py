@@ -1,0 +1,28 @@
+"""What all the warps of a block have in common."""
+
+from cutlass import Int32, cute
+
+from cute_kernels.gemm.scheduler import Scheduler
+from cute_kernels.primitives.invariant import Invariant
+from cute_kernels.primitives.memory import shared_base
+from cute_kernels.primitives.pipeline import Ring
+from cute_kernels.primitives.scalar import divide_up
+from cute_kernels.specs.gemm import SLICE_BYTES, GemmParams, GemmSpec
+
+
+class Context(Invariant):
+    def __init__(self, spec: GemmSpec, p: GemmParams) -> None:
+        self.spec, self.p = spec, p
+        self.block, self.blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes
+        self.shared = shared_base()
+        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages)
+        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule)
+
+    def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
+        size = self.spec.tile.channels * SLICE_BYTES
+        return self.shared + self.spec.layout.weights + (stage * self.spec.slices + index) * size
+
+    def tokens_slice(self, stage: Int32 | int, index: int) -> Int32:
+        size = self.spec.tile.tokens * SLICE_BYTES
+        return self.shared + self.spec.layout.tokens + (stage * self.spec.slices + index) * size

@@ -1,0 +1,88 @@
+"""Numbers the tiles of a grouped GEMM, from the experts' offsets alone.
+
+An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
+then by band of token tiles, then by block of columns, then by token tile, so that blocks running at
+the same time share their operands through L2. Block b takes work b, b + blocks, ...
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from cute_kernels.primitives.invariant import Invariant
+from cute_kernels.primitives.memory import load_word_from_l2, shared_array
+from cute_kernels.primitives.scalar import divide, divide_up
+from cute_kernels.primitives.warp import count_lanes, sum_of_lower_lanes
+from cute_kernels.specs.gemm import TOKEN_STEP, GemmParams, GemmSpec
+
+
+class Work(NamedTuple):
+    expert: Int32
+    first_row: Int32
+    rows: Int32
+    first_column: Int32
+    sole_reader: Boolean  # no other tile needs these weights
+
+
+class Scheduler(Invariant):
+    """Every warp finds its own way through one table in shared memory."""
+
+    def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32) -> None:
+        self.spec, self.p = spec, p
+        self.lane_experts = spec.expert_capacity // 32
+        self.first_rows = shared_array(address, Int32)
+        self.first_tiles = self.first_rows + (spec.expert_capacity + 1)
+        self.column_blocks = divide_up(p.columns, spec.tile_columns)
+
+    def fill_table(self) -> None:
+        """Called by one warp. Offsets are clamped, so that no values make it leave its buffers."""
+        p, first = self.p, cute.arch.lane_idx() * self.lane_experts
+        experts = [first + i for i in range(self.lane_experts + 1)]
+        offsets = [load_word_from_l2(p.offsets + 4 * Int64(cutlass.min(e, p.experts))) for e in experts]
+        offsets = [cutlass.max(0, cutlass.min(offset, p.rows)) for offset in offsets]
+        tiles = [
+            divide_up(cutlass.max(0, end - start), self.spec.tile.tokens)
+            for start, end in zip(offsets, offsets[1:], strict=False)
+        ]
+        tile = sum_of_lower_lanes(sum(tiles))
+        # A lane's last entry is also the next lane's first, and both write the same values.
+        for expert, offset, count in zip(experts, offsets, [*tiles, 0], strict=True):
+            self.first_rows[expert] = offset
+            self.first_tiles[expert] = tile
+            tile += count
+
+    def total_work(self) -> Int32:
+        return self.first_tiles[self.spec.expert_capacity] * self.column_blocks
+
+    def served_rows(self) -> Int32:
+        return self.first_rows[self.spec.expert_capacity]
+
+    def _expert_of(self, tile: Int32) -> Int32:
+        """The last expert that starts at or before a token tile, by two 32-way searches."""
+        lane, share = cute.arch.lane_idx(), self.lane_experts
+        first = (count_lanes(self.first_tiles[lane * share] <= tile) - 1) * share
+        return first + count_lanes(self.first_tiles[first + cutlass.min(lane, share)] <= tile) - 1
+
+    def locate(self, work: Int32) -> Work:
+        """Called by a whole warp."""
+        expert = self._expert_of(divide(work, self.column_blocks)[0])
+        first_tile, first_row = self.first_tiles[expert], self.first_rows[expert]
+        tiles = self.first_tiles[expert + 1] - first_tile
+        rows = self.first_rows[expert + 1] - first_row
+
+        band, within = divide(work - first_tile * self.column_blocks, self.p.band * self.column_blocks)
+        column_block, tile = divide(within, cutlass.min(self.p.band, tiles - band * self.p.band))
+        tile += band * self.p.band
+
+        steps, longer_tiles = divide(divide_up(rows, TOKEN_STEP), tiles)
+        start = TOKEN_STEP * (tile * steps + cutlass.min(tile, longer_tiles))
+        width = TOKEN_STEP * (steps + Int32(tile < longer_tiles))
+        uniform = cute.arch.make_warp_uniform
+        return Work(
+            expert=uniform(expert),
+            first_row=uniform(first_row + start),
+            rows=uniform(cutlass.min(width, rows - start)),
+            first_column=uniform(column_block * self.spec.tile_columns),
+            sole_reader=uniform(tiles) == 1,
+        )

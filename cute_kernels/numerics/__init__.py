@@ -1,0 +1,1 @@
+"""Arithmetic on registers, shared by every kernel."""

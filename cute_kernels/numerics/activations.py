@@ -1,0 +1,52 @@
+"""The experts' activation functions, in fp32. NaN passes through all of them."""
+
+import math
+from collections.abc import Sequence
+
+from cutlass import Float32, cute
+
+from cute_kernels.specs.gemm import Activation
+
+
+def _swish(x: Float32, half_argument: Float32) -> Float32:
+    """x * sigmoid(2 * half_argument), with one special-function instruction."""
+    half = 0.5 * x
+    return half + half * cute.math.tanh(half_argument, fastmath=True)
+
+
+def _gelu(x: Float32) -> Float32:
+    half = 0.5 * x
+    return half + half * cute.math.erf(x * math.sqrt(0.5))
+
+
+def _gelu_tanh(x: Float32) -> Float32:
+    slope = math.sqrt(2 / math.pi)
+    return _swish(x, x * (slope + slope * 0.044715 * (x * x)))
+
+
+def _relu2(x: Float32) -> Float32:
+    positive = cute.arch.fmax(x, 0.0, nan=True)
+    return positive * positive
+
+
+_FUNCTIONS = {
+    "silu": lambda x: _swish(x, 0.5 * x),
+    "swiglu_oai": lambda x: _swish(x, 0.5 * 1.702 * x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu2": _relu2,
+}
+
+
+def activate(activation: Activation, inputs: Sequence[Float32], limit: Float32) -> Float32:
+    """One element of h, from one input or from a gated pair in the order of the weights' rows."""
+    function = _FUNCTIONS[activation.name]
+    if activation.gate is None:
+        return function(*inputs)
+    gate, up = inputs if activation.gate == "first" else reversed(inputs)
+    if activation.clamped:
+        gate = cute.arch.fmin(gate, limit, nan=True)
+        up = cute.arch.fmax(cute.arch.fmin(up, limit, nan=True), -limit, nan=True)
+    if activation.name == "swiglu_oai":
+        up += 1.0
+    return function(gate) * up

@@ -1,0 +1,1 @@
+"""Inline PTX, barriers and copies: all that names an instruction."""

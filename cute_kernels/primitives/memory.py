@@ -1,0 +1,84 @@
+"""Loads and stores. Global addresses are Int64 and shared ones Int32, both in bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Int64, Uint8, cute
+
+from cute_kernels.primitives.ptx import ptx
+
+DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32, "int32": Int32, "int64": Int64}
+
+Vector = Sequence[Int32]  # 16 bytes, as four words
+_VECTOR = (Int32,) * 4
+
+
+def global_array(address: Int64, dtype: Any) -> cute.Pointer:
+    dtype = DTYPES.get(dtype, dtype)
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=dtype.width // 8)
+
+
+def shared_array(address: Int32, dtype: Any, align: int = 4) -> cute.Pointer:
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=align)
+
+
+def shared_base() -> Int32:
+    """The start of dynamic shared memory, aligned for the widest swizzle."""
+    return Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
+
+
+def load_word_from_l2(address: Int64) -> Int32:
+    """Skips L1, which may be stale until the grid has waited for its predecessor."""
+    return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
+
+
+def prefetch(address: Int64) -> None:
+    ptx("prefetch.global.L1 [in0];", address)
+
+
+def load_vector(address: Int64, wanted: Boolean | bool = True) -> Vector:
+    """Zeros, and no access, unless `wanted`."""
+    return ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0;"
+        "mov.b32 out0, 0; mov.b32 out1, 0; mov.b32 out2, 0; mov.b32 out3, 0;"
+        "@p ld.global.L1::no_allocate.v4.b32 {out0, out1, out2, out3}, [in0]; }",
+        address, Int32(wanted), returns=_VECTOR,
+    )  # fmt: skip
+
+
+def store_vector(address: Int64, words: Vector, wanted: Boolean | bool = True) -> None:
+    ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.v4.b32 [in0], {in2, in3, in4, in5}; }",
+        address, Int32(wanted), *words,
+    )  # fmt: skip
+
+
+def load_shared_vector(address: Int32) -> Vector:
+    return ptx("ld.shared.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
+
+
+def load_shared_pair(address: Int32) -> Sequence[Float32]:
+    return ptx("ld.shared.v2.f32 {out0, out1}, [in0];", address, returns=(Float32, Float32))
+
+
+def count_shared(address: Int32) -> None:
+    ptx("red.shared.add.u32 [in0], 1;", address)
+
+
+def store_transposed(address: Int32, first: Int32, second: Int32) -> None:
+    """Stores two 8x8 MMA fragments so that their 16 columns become the rows lanes 0-15 point at."""
+    ptx("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [in0], {in1, in2};", address, first, second)
+
+
+def gather_vector(target: Int32, base: Int64, row: Int32, pitch: Int32, size: Int32) -> None:
+    """Starts copying `size` (16 or 0) bytes from `base + row * pitch`, padded to 16 with zeros.
+
+    A negative row copies nothing. The address is formed here, or the compiler would keep two
+    registers alive for every row.
+    """
+    ptx(
+        "{ .reg .pred p; .reg .b64 source; setp.ge.s32 p, in2, 0; mad.wide.s32 source, in2, in3, in1;"
+        "@p cp.async.cg.shared.global.L2::256B [in0], [source], 16, in4; }",
+        target, base, row, pitch, size,
+    )  # fmt: skip

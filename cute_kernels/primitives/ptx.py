@@ -1,0 +1,13 @@
+"""A short way to write one line of PTX."""
+
+import re
+from typing import Any
+
+from cutlass import cute
+
+
+def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
+    """Emits `code`, in which `in0`, `in1`, ... are the inputs and `out0`, ... the results."""
+    code = re.sub(r"\bin(\d+)\b", r"{$r\1}", code)
+    code = re.sub(r"\bout(\d+)\b", r"{$w\1}", code)
+    return cute.arch.inline_ptx(code, write_only_types=list(returns), read_only_args=list(inputs))

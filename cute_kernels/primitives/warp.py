@@ -1,0 +1,38 @@
+"""Operations in which all 32 lanes of a warp take part."""
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from cute_kernels.primitives.ptx import ptx
+from cute_kernels.primitives.scalar import select
+
+
+def warp_index() -> Int32:
+    """The warp's place in its block, known to the compiler to be the same in every lane."""
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
+
+
+def count_lanes(condition: Boolean) -> Int32:
+    return cute.arch.popc(cute.arch.vote_ballot_sync(condition))
+
+
+def lanes_with_same(value: Int32) -> Int32:
+    return ptx("match.any.sync.b32 out0, in0, 0xffffffff;", value, returns=(Int32,))
+
+
+def reduce_int(operation: str, value: Int32) -> Int32:
+    """`operation` is "min", "max" or "add"."""
+    return ptx(f"redux.sync.{operation}.s32 out0, in0, 0xffffffff;", value, returns=(Int32,))
+
+
+def sum_float(value: Float32) -> Float32:
+    for distance in (16, 8, 4, 2, 1):
+        value += cute.arch.shuffle_sync_bfly(value, distance)
+    return value
+
+
+def sum_of_lower_lanes(value: Int32) -> Int32:
+    lane, total = cute.arch.lane_idx(), value
+    for distance in (1, 2, 4, 8, 16):
+        lower = cute.arch.shuffle_sync(total, lane - distance)
+        total += select(lane >= distance, lower, 0)
+    return total - value

@@ -1,0 +1,1 @@
+"""From logits to rows sorted by expert."""

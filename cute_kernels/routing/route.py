@@ -1,0 +1,75 @@
+"""Chooses each token's experts and their weights."""
+
+import math
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_kernels.numerics.scores import scoring_function
+from cute_kernels.numerics.topk import EXCLUDED, sum_of_best_two, to_key, top_k
+from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.scalar import divide, select
+from cute_kernels.primitives.warp import reduce_int, sum_float, warp_index
+from cute_kernels.specs.routing import RouteParams, RouteSpec, RoutingRule, SortParams
+
+
+def _keep_best_groups(rule: RoutingRule, keys: list[Int32]) -> list[Int32]:
+    lane, size = cute.arch.lane_idx(), rule.experts // rule.groups
+    group_of = [divide(32 * i + lane, size)[0] for i in range(len(keys))]
+    group_key = Int32(EXCLUDED)  # lane g holds group g's
+    for group in range(rule.groups):
+        spanned = range(group * size // 32, ((group + 1) * size - 1) // 32 + 1)
+        members = [select(group_of[i] == group, keys[i], EXCLUDED) for i in spanned]
+        group_key = select(lane == group, to_key(sum_of_best_two(members)), group_key)
+    best = top_k([group_key], rule.top_groups)
+    kept = reduce_int("add", select(lane < rule.top_groups, Int32(1) << best, 0))
+    return [select((kept >> (g & 31)) & 1 == 1, key, EXCLUDED) for g, key in zip(group_of, keys, strict=True)]
+
+
+def _choose(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) -> tuple[Int32, Float32]:
+    """Lane j, below top_k, gets the token's j-th expert and its weight."""
+    lane = cute.arch.lane_idx()
+    row = global_array(p.logits, rule.logits_dtype) + Int64(token) * p.logits_token_stride
+
+    def logit(expert: Int32) -> Float32:
+        return Float32(row[Int64(expert) * p.logits_expert_stride])
+
+    starts = range(0, rule.experts, 32)
+    exists = [start + lane < rule.experts for start in starts]
+    experts = [cutlass.min(start + lane, rule.experts - 1) for start in starts]
+    logits = [select(real, logit(e), -math.inf) for real, e in zip(exists, experts, strict=True)]
+    score = scoring_function(rule.scoring, logits)
+
+    # Scores rise with logits, and logits neither saturate nor underflow into ties.
+    merits = logits if rule.bias_dtype is None and rule.groups == 1 else [score(z) for z in logits]
+    if rule.bias_dtype is not None:
+        bias = global_array(p.bias, rule.bias_dtype)
+        merits = [merit + Float32(bias[e]) for merit, e in zip(merits, experts, strict=True)]
+    keys = [select(real, to_key(merit), EXCLUDED) for real, merit in zip(exists, merits, strict=True)]
+    if rule.groups > 1:
+        keys = _keep_best_groups(rule, keys)
+
+    expert = top_k(keys, rule.top_k)
+    weight = select(lane < rule.top_k, score(logit(expert)), 0.0)
+    if rule.renormalize:
+        weight /= sum_float(weight) + 1e-20
+    return expert, weight * p.scale
+
+
+@cute.jit
+def route_token(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) -> None:
+    """One warp writes the token's int32 ids and fp32 weights, best first."""
+    expert, weight = _choose(rule, p, token)
+    lane = cute.arch.lane_idx()
+    if lane < rule.top_k:
+        global_array(p.ids, Int32)[token * rule.top_k + lane] = expert
+        global_array(p.weights, Float32)[token * rule.top_k + lane] = weight
+
+
+@cute.kernel
+def route(spec: cutlass.Constexpr[RouteSpec], p: RouteParams) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    token = cute.arch.block_idx()[0] * (spec.threads // 32) + warp_index()
+    if token < p.tokens:
+        route_token(spec.rule, p, token)

@@ -1,0 +1,140 @@
+"""A stable counting sort of slots by expert.
+
+Blocks take consecutive tokens and warps consecutive slots. Each warp has a cursor for every bin in
+shared memory: first the number of its slots in that bin, then the row that its next one gets.
+"""
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from cute_kernels.primitives import memory
+from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.scalar import divide, divide_up, select
+from cute_kernels.primitives.warp import lanes_with_same, reduce_int, sum_of_lower_lanes, warp_index
+from cute_kernels.routing.route import route_token
+from cute_kernels.specs.base import ceil_div
+from cute_kernels.specs.routing import SortParams, SortSpec
+
+
+@cute.jit
+def _bin_of(spec: SortSpec, p: SortParams, slot: Int32) -> Int32:
+    token, choice = divide(slot, spec.top_k)
+    at = Int64(token) * p.ids_token_stride + Int64(choice) * p.ids_choice_stride
+    expert = global_array(p.ids, spec.ids_dtype)[at]
+    served = (expert >= 0) & (expert < spec.experts)
+    if cutlass.const_expr(spec.live_tokens_dtype is not None):
+        served &= token < global_array(p.live_tokens, spec.live_tokens_dtype)[0]
+    if cutlass.const_expr(spec.map_dtype is not None):
+        expert = global_array(p.expert_map, spec.map_dtype)[select(served, Int32(expert), 0)]
+        served &= (expert >= 0) & (expert < spec.local_experts)
+    return select(served, Int32(expert), spec.local_experts)
+
+
+def _weight_pointer(spec: SortSpec, p: SortParams, slot: Int32) -> cute.Pointer:
+    token, choice = divide(slot, spec.top_k)
+    at = Int64(token) * p.weights_token_stride + Int64(choice) * p.weights_choice_stride
+    return global_array(p.weights, spec.weights_dtype) + at
+
+
+def _block_count(spec: SortSpec, cursors: cute.Pointer, bin_: Int32) -> Int32:
+    return sum(cursors[warp * spec.bins + bin_] for warp in range(spec.warps))
+
+
+@cute.jit
+def _grid_counts(spec: SortSpec, p: SortParams, cursors: cute.Pointer, bin_: Int32) -> tuple[Int32, Int32]:
+    """A bin's slots in earlier blocks, and in all blocks."""
+    earlier, total = Int32(0), Int32(0)
+    if bin_ < spec.bins:
+        if cutlass.const_expr(spec.phase == "whole"):
+            total = _block_count(spec, cursors, bin_)
+        else:
+            for block in cutlass.range(cute.arch.grid_dim()[0], unroll=16):
+                count = global_array(p.histograms, Int32)[block * spec.bins + bin_]
+                earlier += select(block < cute.arch.block_idx()[0], count, 0)
+                total += count
+    return earlier, total
+
+
+@cute.jit
+def _counts_to_rows(spec: SortSpec, p: SortParams, cursors: cute.Pointer) -> None:
+    """Turns every cursor from a count into a first row, and writes the offsets."""
+    warp, lane = warp_index(), cute.arch.lane_idx()
+    share = ceil_div(spec.bins, spec.threads)
+    bins = [cute.arch.thread_idx()[0] * share + i for i in range(share)]
+    counts = [_grid_counts(spec, p, cursors, bin_) for bin_ in bins]
+
+    mine = sum([total for _, total in counts])
+    offset = sum_of_lower_lanes(mine)
+    warp_totals = cursors + spec.warps * spec.bins
+    if lane == 31:
+        warp_totals[warp] = offset + mine
+    cute.arch.sync_threads()
+    offset += reduce_int("add", select(lane < warp, warp_totals[lane & (spec.warps - 1)], 0))
+
+    for i in cutlass.range_constexpr(share):
+        if bins[i] < spec.bins:
+            if cute.arch.block_idx()[0] == 0:
+                global_array(p.offsets, Int32)[bins[i]] = offset
+            row = offset + counts[i][0]
+            sizes = [cursors[owner * spec.bins + bins[i]] for owner in range(spec.warps)]
+            for owner in cutlass.range_constexpr(spec.warps):
+                cursors[owner * spec.bins + bins[i]] = row
+                row += sizes[owner]
+        offset += counts[i][1]
+    cute.arch.sync_threads()
+
+
+@cute.jit
+def _place(spec: SortSpec, p: SortParams, cursors: cute.Pointer, first: Int32, end: Int32) -> None:
+    """One warp gives its slots their rows, 32 at a time."""
+    lane = cute.arch.lane_idx()
+    for start in range(first, end, 32):
+        slot = cutlass.min(start + lane, end - 1)
+        real = start + lane < end
+        bin_ = _bin_of(spec, p, slot)
+        weight = Float32(_weight_pointer(spec, p, slot)[0])
+        peers = lanes_with_same(select(real, bin_, -1))
+        row = cursors[bin_] + cute.arch.popc(peers & ((Int32(1) << lane) - 1))
+        cute.arch.sync_warp()
+        if real:
+            if peers & (Int32(-2) << lane) == 0:  # the last of its bin
+                cursors[bin_] = row + 1
+            global_array(p.token_of_row, Int32)[row] = divide(slot, spec.top_k)[0]
+            global_array(p.weight_of_row, Float32)[row] = weight
+            global_array(p.row_of_slot, Int32)[slot] = select(bin_ < spec.local_experts, row, -1)
+        cute.arch.sync_warp()
+
+
+@cute.kernel
+def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    thread, block, warp = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], warp_index()
+    cursors = memory.shared_array(memory.shared_base(), Int32)
+    own_cursors = cursors + warp * spec.bins
+    for bin_ in range(cute.arch.lane_idx(), spec.bins, 32):
+        own_cursors[bin_] = Int32(0)
+    cute.arch.sync_warp()
+
+    first_token = block * p.block_tokens
+    tokens = cutlass.min(p.block_tokens, p.tokens - first_token)
+    span = 32 * divide_up(tokens * spec.top_k, spec.threads)
+    first = first_token * spec.top_k + warp * span
+    end = cutlass.min(first + span, (first_token + tokens) * spec.top_k)
+    cute.arch.griddepcontrol_wait()
+
+    if cutlass.const_expr(spec.rule is not None):
+        for token in range(first_token + warp, first_token + tokens, spec.warps):
+            route_token(spec.rule, p, token)
+        cute.arch.sync_threads()
+
+    for slot in range(first + cute.arch.lane_idx(), end, 32):
+        memory.prefetch(_weight_pointer(spec, p, slot).toint())
+        memory.count_shared(Int32(own_cursors.toint()) + 4 * _bin_of(spec, p, slot))
+    cute.arch.sync_threads()
+
+    if cutlass.const_expr(spec.phase == "count"):
+        for bin_ in range(thread, spec.bins, spec.threads):
+            global_array(p.histograms, Int32)[block * spec.bins + bin_] = _block_count(spec, cursors, bin_)
+    else:
+        _counts_to_rows(spec, p, cursors)
+        _place(spec, p, own_cursors, first, end)

@@ -1,0 +1,1 @@
+"""Kernels that stream rows of activations."""

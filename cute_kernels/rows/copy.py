@@ -1,0 +1,18 @@
+"""Moves activations to and from views that 16-byte accesses cannot reach."""
+
+import cutlass
+from cutlass import Int16, Int64, cute
+
+from cute_kernels.primitives.memory import global_array
+from cute_kernels.specs.rows import CopyParams, CopySpec
+
+
+@cute.kernel
+def copy(spec: cutlass.Constexpr[CopySpec], p: CopyParams) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    row = Int64(cute.arch.block_idx()[0])
+    source = global_array(p.source, Int16) + row * p.source_row_stride
+    target = global_array(p.target, Int16) + row * p.target_row_stride
+    cute.arch.griddepcontrol_wait()
+    for column in range(cute.arch.thread_idx()[0], p.columns, spec.threads):
+        target[Int64(column) * p.target_column_stride] = source[Int64(column) * p.source_column_stride]

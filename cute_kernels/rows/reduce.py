@@ -1,0 +1,39 @@
+"""Sums each token's expert rows in fp32, in the order of its choices."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from cute_kernels.primitives.memory import Vector, load_vector, load_word_from_l2, store_vector
+from cute_kernels.primitives.scalar import divide, divide_up, pack, unpack
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.rows import ReduceParams, ReduceSpec
+
+
+def _sum_words(dtype: str, words: Sequence[Int32]) -> Int32:
+    lows, highs = zip(*(unpack(dtype, word) for word in words), strict=True)
+    return pack(dtype, sum(lows[1:], lows[0]), sum(highs[1:], highs[0]))
+
+
+def _sum_rows(spec: ReduceSpec, p: ReduceParams, token: Int64, rows: list[Int32], byte: Int64) -> Vector:
+    pitch = Int64(2 * p.columns)
+    terms = [load_vector(p.rows + Int64(row) * pitch + byte, row >= 0) for row in rows]
+    if spec.shared:
+        terms.append(load_vector(p.shared + token * p.shared_pitch + byte))
+    return [_sum_words(spec.dtype, words) for words in zip(*terms, strict=True)]
+
+
+@cute.kernel
+def reduce(spec: cutlass.Constexpr[ReduceSpec], p: ReduceParams) -> None:
+    """Follows the GEMM that writes `rows`, which starts only once `row_of_slot` is final."""
+    cute.arch.griddepcontrol_launch_dependents()
+    token, part = divide(cute.arch.block_idx()[0], divide_up(p.columns, spec.threads * VECTOR))
+    column = (part * spec.threads + cute.arch.thread_idx()[0]) * VECTOR
+    slots = p.row_of_slot + 4 * Int64(token * spec.top_k)
+    rows = [load_word_from_l2(slots + 4 * choice) for choice in range(spec.top_k)]
+    cute.arch.griddepcontrol_wait()
+    if column < p.columns:
+        byte = Int64(2 * column)
+        total = _sum_rows(spec, p, Int64(token), rows, byte)
+        store_vector(p.out + Int64(token) * p.out_pitch + byte, total)

@@ -1,0 +1,1 @@
+"""What each kernel is specialised on and what it takes. Plain Python: importable with no DSL."""

@@ -1,0 +1,63 @@
+"""The contract between a kernel and the code that compiles and launches it."""
+
+import functools
+from typing import Annotated, Any, ClassVar, Protocol, get_type_hints
+
+ARCHITECTURES = ("sm_90a", "sm_100a")
+VECTOR = 8  # 16-bit elements in one 16-byte access
+
+# A kernel's parameters are a NamedTuple of these. Its fields hold DSL values on the device, and
+# numbers or symbolic addresses in a plan. The tag is the field's `struct` code.
+Address = Annotated[Any, "q"]
+Long = Annotated[Any, "q"]
+Int = Annotated[Any, "i"]
+Float = Annotated[Any, "f"]
+
+
+class KernelSpec(Protocol):
+    """A frozen dataclass whose fields determine a cubin."""
+
+    entry: ClassVar[str]  # "module:function"; it takes the spec, its tensor maps and its `params`
+    params: ClassVar[type]
+    tensor_maps: ClassVar[int]
+    architectures: ClassVar[tuple[str, ...]]
+
+    @property
+    def threads(self) -> int:
+        """Threads in a block."""
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Blocks that must fit on one SM, which caps the registers."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """Dynamic shared memory of a block."""
+
+
+class PortableSpec:
+    """Defaults for a kernel that needs neither tensor cores nor tensor maps."""
+
+    tensor_maps: ClassVar[int] = 0
+    architectures: ClassVar[tuple[str, ...]] = ARCHITECTURES
+    threads = 128
+    blocks_per_sm = 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+
+@functools.cache
+def param_codes(params: type) -> list[str]:
+    """The `struct` code of each field of a parameter tuple."""
+    return [hint.__metadata__[0] for hint in get_type_hints(params, include_extras=True).values()]
+
+
+def ceil_div(value: Any, step: Any) -> Any:
+    """For non-negative integers, on the host or the device."""
+    return (value + (step - 1)) // step
+
+
+def round_up(value: Any, step: Any) -> Any:
+    return ceil_div(value, step) * step

@@ -1,0 +1,202 @@
+"""Specs of the grouped GEMM: its tile, its epilogue, and the shared memory that follows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import ClassVar, Literal, NamedTuple
+
+from cute_kernels.specs.base import Address, Float, Int, Long
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
+SCHEDULES = ("single", "cooperative", "pingpong")
+
+WARPGROUP = 128
+MMA_CHANNELS = 64  # the M of one WGMMA
+SLICE = 64  # elements of K in one 128-byte swizzled row
+SLICE_BYTES = 128
+TOKEN_STEP = 16  # a tile's width is a multiple of this
+STAGING_BYTES = 4096  # each of a warpgroup's two epilogue buffers
+MAX_STAGES = 24
+SM_SHARED_BYTES = 228 * 1024  # of which every block leaves 1 KiB to the driver
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    """How one grouped GEMM is cut into work for thread blocks.
+
+    Args:
+        tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
+        channels: Weight rows in a tile. Gate and up rows both count.
+        depth: Elements of K in one pipeline stage.
+        schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
+            channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
+            other's MMAs.
+        blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
+    """
+
+    tokens: int
+    channels: int
+    depth: int = 64
+    schedule: str = "single"
+    blocks_per_sm: int = 1
+
+    def __post_init__(self) -> None:
+        single = self.schedule == "single"
+        allowed = {
+            "schedule": SCHEDULES,
+            "tokens": tuple(range(TOKEN_STEP, 257, TOKEN_STEP)),
+            "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
+            "depth": (64, 128),
+            "blocks_per_sm": (1, 2) if single else (1,),
+        }
+        for name, values in allowed.items():
+            value = getattr(self, name)
+            if type(value) is not type(values[0]) or value not in values:
+                raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
+        sums = self.tokens * self.channels // (WARPGROUP * (2 if self.schedule == "cooperative" else 1))
+        room = 160 if self.blocks_per_sm == 1 else 64
+        if sums > room:
+            raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
+
+    def __str__(self) -> str:
+        blocks = f" x{self.blocks_per_sm}" if self.blocks_per_sm > 1 else ""
+        return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}"
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    gate: Literal["first", "second"] | None  # which of a pair of weight rows is the gate
+    clamped: bool
+
+
+class GemmParams(NamedTuple):
+    """Pitches count bytes, and strides elements. The tensor maps are the weights' and the input's."""
+
+    offsets: Address  # int32 [experts + 1]
+    token_of_row: Address
+    weight_of_row: Address
+    x: Address  # read only by a gather
+    x_pitch: Int
+    bias: Address
+    bias_expert_stride: Long
+    bias_column_stride: Int
+    bias_pair_stride: Int  # from the first row of a gated pair to the second
+    out: Address
+    out_pitch: Int
+    experts: Int
+    rows: Int
+    columns: Int  # of the output
+    depth: Int  # K
+    band: Int  # token tiles that sweep an expert's weights together
+    limit: Float
+
+
+class SharedLayout(NamedTuple):
+    """Byte offsets into a block's shared memory."""
+
+    weights: int
+    tokens: int
+    staging: int
+    row_facts: int
+    schedule: int
+    barriers: int
+    end: int
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """out[row] = epilogue(weights[expert] @ x[row]), for rows that are grouped by expert.
+
+    Sizes are run-time parameters, so one cubin serves every model.
+    """
+
+    entry: ClassVar[str] = "cute_kernels.gemm.sm90:grouped_gemm"
+    params: ClassVar[type] = GemmParams
+    tensor_maps: ClassVar[int] = 2
+    architectures: ClassVar[tuple[str, ...]] = ("sm_90a",)
+
+    tile: Tile
+    dtype: str
+    expert_capacity: int  # entries in the scheduler's table: a multiple of 32
+    gather: bool = False  # a row's input is x[token_of_row[row]]
+    scatter: bool = False  # its output is out[token_of_row[row]]; skipped rows become zero
+    activation: Activation | None = None
+    bias_dtype: str | None = None
+    weighting: Literal["before_bias", "after_bias"] | None = None
+    # Only x comes from the previous launch, so weights can stream while that is still running.
+    early_weights: bool = False
+
+    @property
+    def consumers(self) -> int:
+        """Warpgroups that multiply."""
+        return 1 if self.tile.schedule == "single" else 2
+
+    @property
+    def sharers(self) -> int:
+        """Warpgroups that work on the same tile."""
+        return 2 if self.tile.schedule == "cooperative" else 1
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (1 + self.consumers)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return self.tile.blocks_per_sm
+
+    @property
+    def mmas(self) -> int:
+        """WGMMAs that cover one warpgroup's channels."""
+        return self.tile.channels // (MMA_CHANNELS * self.sharers)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gate is not None
+
+    @property
+    def tile_columns(self) -> int:
+        """Output columns of a tile."""
+        return self.tile.channels // (2 if self.gated else 1)
+
+    @property
+    def slices(self) -> int:
+        """Swizzled rows of K in a stage."""
+        return self.tile.depth // SLICE
+
+    @property
+    def token_box(self) -> int:
+        """Rows in one TMA load of the input: few loads a stage, yet little read past a short tile."""
+        tokens = self.tile.tokens
+        sizes = range(TOKEN_STEP, max(TOKEN_STEP, tokens // 3) + 1, TOKEN_STEP)
+        return max(size for size in sizes if tokens % size == 0)
+
+    @cached_property
+    def stages(self) -> int:
+        """The deepest pipeline that fits."""
+        budget = SM_SHARED_BYTES // self.blocks_per_sm - 1024
+        return max(n for n in range(MAX_STAGES + 1) if self._layout(n).end <= budget)
+
+    @property
+    def layout(self) -> SharedLayout:
+        return self._layout(self.stages)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.layout.end
+
+    @property
+    def row_facts_bytes(self) -> int:
+        """One warpgroup's copy of its tile's routing weights, then of its output rows."""
+        return 4 * self.tile.tokens * ((self.weighting is not None) + self.scatter)
+
+    def _layout(self, stages: int) -> SharedLayout:
+        sizes = [
+            stages * self.slices * self.tile.channels * SLICE_BYTES,
+            stages * self.slices * self.tile.tokens * SLICE_BYTES,
+            self.consumers * 2 * STAGING_BYTES,
+            self.consumers * self.row_facts_bytes,
+            2 * 4 * (self.expert_capacity + 1),
+            2 * 8 * stages,
+        ]
+        return SharedLayout(*accumulate(sizes, initial=0))

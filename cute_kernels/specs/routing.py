@@ -1,0 +1,105 @@
+"""Specs of the routing and sorting kernels."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from cute_kernels.specs.base import Address, Float, Int, Long, PortableSpec
+
+MAX_EXPERTS = 1024
+MAX_TOP_K = 32  # a lane for each choice
+MAX_GROUPS = 32  # a lane for each group
+SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """How one token's logits become expert ids and weights."""
+
+    experts: int
+    top_k: int
+    scoring: str
+    renormalize: bool
+    groups: int
+    top_groups: int
+    logits_dtype: str
+    bias_dtype: str | None
+
+
+class RouteParams(NamedTuple):
+    """Strides count elements."""
+
+    tokens: Int
+    ids: Address  # [tokens, top_k]
+    weights: Address  # [tokens, top_k]
+    logits: Address = 0  # [tokens, experts]
+    logits_token_stride: Long = 0
+    logits_expert_stride: Long = 0
+    bias: Address = 0  # [experts]
+    scale: Float = 1.0
+
+
+@dataclass(frozen=True)
+class RouteSpec(PortableSpec):
+    """Routing alone, a warp for each token."""
+
+    entry: ClassVar[str] = "cute_kernels.routing.route:route"
+    params: ClassVar[type] = RouteParams
+
+    rule: RoutingRule
+
+
+class SortParams(NamedTuple):
+    """A slot is one of a token's choices: `token * top_k + choice`. A row is its sorted position.
+
+    The fields up to `scale` are those of `RouteParams`.
+    """
+
+    tokens: Int
+    ids: Address
+    weights: Address
+    logits: Address
+    logits_token_stride: Long
+    logits_expert_stride: Long
+    bias: Address
+    scale: Float
+    ids_token_stride: Long
+    ids_choice_stride: Long
+    weights_token_stride: Long
+    weights_choice_stride: Long
+    expert_map: Address  # [experts]: the local id of each expert
+    live_tokens: Address  # one integer: later tokens go to no expert
+    block_tokens: Int
+    histograms: Address  # int32 [blocks, bins], from the "count" phase to the "place" phase
+    offsets: Address  # int32 [bins]: each bin's first row
+    token_of_row: Address  # int32 [slots]
+    weight_of_row: Address  # float32 [slots]
+    row_of_slot: Address  # int32 [slots], -1 if the slot is skipped
+
+
+@dataclass(frozen=True)
+class SortSpec(PortableSpec):
+    """A stable counting sort: "whole" in one block, or "count" then "place" in many."""
+
+    entry: ClassVar[str] = "cute_kernels.routing.sort:sort"
+    params: ClassVar[type] = SortParams
+    warps: ClassVar[int] = 16
+    threads = 32 * warps
+
+    phase: Literal["whole", "count", "place"]
+    experts: int
+    local_experts: int
+    top_k: int
+    ids_dtype: str
+    weights_dtype: str
+    map_dtype: str | None
+    live_tokens_dtype: str | None
+    rule: RoutingRule | None  # if given, each block first routes its tokens
+
+    @property
+    def bins(self) -> int:
+        """One for each local expert, and a last one for skipped slots."""
+        return self.local_experts + 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.warps * (self.bins + 1)

@@ -1,0 +1,98 @@
+"""A layer's weights, and all that says how to compute with them."""
+
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from cute_kernels.specs.base import VECTOR
+from launch.planning.operand import INTEGERS, expect_integer, expect_type, operands_of
+from launch.planning.weights import ExpertOptions, check_weights
+
+_OAI_LIMIT = 7.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts:
+    """The experts that this GPU holds. The tensors are used in place and never copied.
+
+    Args:
+        w13: `[E, 2I, H]` gate and up weights, or `[E, I, H]` if not `gated`. bf16 or fp16.
+        w2: `[E, H, I]` down weights, of the same type.
+        b13: `[E, 2I]` or `[E, I]` bias, ordered as the rows of `w13`.
+        b2: `[E, H]` bias, added before the routing weight.
+        activation: "silu", "gelu", "gelu_tanh", "relu2", or gpt-oss's "swiglu_oai".
+        gated: Whether h is `activation(gate) * up`, or the activation of a single product.
+        layout: The rows of `w13`: "gate_up", "up_gate", or "interleaved" with the gate first.
+        limit: Clamps the gate from above, and up from both sides. 7 by default for "swiglu_oai".
+        weight_on_input: The routing weight scales an expert's input, not its output.
+        expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
+        expert_mask: The same as flags: `w13` holds the flagged experts, in order. Read once, here.
+    """
+
+    w13: Tensor
+    w2: Tensor
+    _: KW_ONLY
+    b13: Tensor | None = None
+    b2: Tensor | None = None
+    activation: str = "silu"
+    gated: bool = True
+    layout: str = "gate_up"
+    limit: float | None = None
+    weight_on_input: bool = False
+    expert_map: Tensor | None = None
+    expert_mask: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._options.check()
+        check_weights(operands_of(self._tensors), self._options)
+
+    def __repr__(self) -> str:
+        return f"Experts(w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.w2.dtype}, {self.activation})"
+
+    @cached_property
+    def _options(self) -> ExpertOptions:
+        limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
+        return ExpertOptions(self.activation, self.gated, self.layout, limit, self.weight_on_input)
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {"w13": self.w13, "w2": self.w2, "b13": self.b13, "b2": self.b2, "expert_map": self._map()}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    def _map(self) -> Tensor | None:
+        if self.expert_mask is None:
+            return self.expert_map
+        if self.expert_map is not None:
+            raise ValueError("expert_map and expert_mask were both given; give one")
+        given = operands_of({"w2": self.w2, "expert_mask": self.expert_mask})
+        given["expert_mask"].expect({"all experts": None}, [torch.bool, torch.uint8, *INTEGERS])
+        held = self.expert_mask != 0
+        return torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
+
+
+def shard_experts(experts: Experts, rank: int, world_size: int) -> Experts:
+    """One rank's share for tensor parallelism, as new tensors. The ranks' outputs sum to the layer's.
+
+    Gate and up are cut separately, and only rank 0 keeps the down bias.
+    """
+    expect_type("experts", experts, Experts)
+    expect_integer("world_size", world_size, 1)
+    expect_integer("rank", rank, 0, world_size - 1)
+    whole = experts.w2.shape[2]
+    if whole % (VECTOR * world_size):
+        raise ValueError(f"world_size={world_size} must split I={whole} into equal multiples of {VECTOR}")
+    halves = 2 if experts.gated and experts.layout != "interleaved" else 1
+
+    def cut(tensor: Tensor, dim: int, parts: int) -> Tensor:
+        return torch.cat([part.chunk(world_size, dim)[rank] for part in tensor.detach().chunk(parts, dim)], dim)
+
+    return dataclasses.replace(
+        experts,
+        w13=cut(experts.w13, 1, halves),
+        w2=cut(experts.w2, 2, 1),
+        b13=None if experts.b13 is None else cut(experts.b13, 1, halves),
+        b2=experts.b2 if rank == 0 else None,
+    )

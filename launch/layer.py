@@ -1,0 +1,102 @@
+"""The whole MoE layer. Calls are asynchronous, on the current stream of their tensors' device."""
+
+from torch import Tensor
+
+from launch.experts import Experts
+from launch.planning.calls import most_scratch, plan_layer, plan_route
+from launch.planning.operand import expect_integer, expect_type, operands_of
+from launch.planning.tactic import Tactic
+from launch.planning.weights import check_weights
+from launch.router import Router
+from launch.runtime.dispatch import execute, gpu_of
+from launch.tuning import selection
+from launch.tuning.selection import Choice
+
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Returns int32 `topk_ids` and fp32 `topk_weights`, both `[T, top_k]`, best expert first."""
+    expect_type("router", router, Router)
+    results = execute(plan_route, {"logits": logits, "bias": router.bias}, router._options)
+    return results["topk_ids"], results["topk_weights"]
+
+
+def fused_moe(
+    x: Tensor,
+    logits: Tensor,
+    experts: Experts,
+    router: Router,
+    *,
+    out: Tensor | None = None,
+    shared: Tensor | None = None,
+    num_tokens: Tensor | None = None,
+    tactic: Tactic | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Routes each token by its `[T, E]` logits, then does what `fused_experts` does."""
+    expect_type("experts", experts, Experts)
+    expect_type("router", router, Router)
+    tensors = {
+        "x": x,
+        "logits": logits,
+        "bias": router.bias,
+        "out": out,
+        "shared": shared,
+        "num_tokens": num_tokens,
+        "workspace": workspace,
+        **experts._tensors,
+    }
+    return execute(plan_layer, tensors, experts._options, router._options, selection.given_or_best(tactic))["out"]
+
+
+def fused_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    out: Tensor | None = None,
+    shared: Tensor | None = None,
+    num_tokens: Tensor | None = None,
+    tactic: Tactic | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
+
+    Args:
+        x: `[T, H]`, of the weights' type.
+        topk_ids: `[T, top_k]`, int32 or int64. An id that this GPU does not hold is skipped.
+        topk_weights: `[T, top_k]`, fp32, bf16 or fp16.
+        experts: The weights.
+        out: Where to write. It may be `x` or `shared`.
+        shared: `[T, H]` to add to the result, such as a shared expert's output.
+        num_tokens: One integer on the device. Tokens from there on go to no expert.
+        tactic: Used in place of the table's or the cost model's choice.
+        workspace: uint8 scratch of `workspace_size` bytes. By default it comes from torch's allocator.
+    """
+    expect_type("experts", experts, Experts)
+    tensors = {
+        "x": x,
+        "topk_ids": topk_ids,
+        "topk_weights": topk_weights,
+        "out": out,
+        "shared": shared,
+        "num_tokens": num_tokens,
+        "workspace": workspace,
+        **experts._tensors,
+    }
+    return execute(plan_layer, tensors, experts._options, None, selection.given_or_best(tactic))["out"]
+
+
+def workspace_size(tokens: int, experts: Experts, top_k: int) -> int:
+    """Bytes of `workspace` that serve any call with up to this many tokens, whatever its tactic."""
+    expect_type("experts", experts, Experts)
+    expect_integer("tokens", tokens, 0)
+    return most_scratch(check_weights(operands_of(experts._tensors), experts._options, top_k), tokens)
+
+
+def explain(tokens: int, experts: Experts, top_k: int) -> Choice:
+    """Which tactic a call with this many tokens will use, and why. Print it, or read `.tactic`."""
+    expect_type("experts", experts, Experts)
+    expect_integer("tokens", tokens, 0)
+    operands = operands_of(experts._tensors)
+    return selection.choose(gpu_of(operands), check_weights(operands, experts._options, top_k), tokens)

@@ -1,0 +1,141 @@
+"""One planner for each public call: it checks the arguments, then lists the launches."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from cute_kernels.specs.gemm import GemmSpec
+from launch.planning import gemms, routing
+from launch.planning.operand import Operands
+from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
+from launch.planning.routing import RouterOptions, Sorted
+from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.planning.views import readable, writable
+from launch.planning.weights import ExpertOptions, check_weights
+
+Chooser = Callable[[Gpu, LayerShape, int], Tactic]
+
+
+def _tactic(choice: Tactic | Chooser, gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
+    if gpu.arch not in GemmSpec.architectures:
+        raise RuntimeError(f"{gpu.name} is {gpu.arch}; the grouped GEMMs run on sm_90a (Hopper) only")
+    return choice if isinstance(choice, Tactic) else choice(gpu, shape, tokens)
+
+
+def _shared(plan: Plan, operands: Operands, tokens: int, shape: LayerShape) -> Rows | None:
+    if "shared" not in operands:
+        return None
+    return readable(plan, operands["shared"].expect({"T": tokens, "H": shape.hidden}, [operands["w2"].dtype]))
+
+
+def _check_workspace(plan: Plan, operands: Operands) -> None:
+    if WORKSPACE in operands:
+        given = operands[WORKSPACE].expect({"bytes": None}, [torch.uint8, torch.int8]).expect_dense_last()
+        if given.misalignment:
+            raise ValueError(f"workspace starts {given.misalignment} bytes past a multiple of 16; it must start on one")
+        if given.shape[0] < plan.scratch_bytes():
+            raise ValueError(
+                f"workspace has {given.shape[0]} bytes, but this call needs {plan.scratch_bytes()}; "
+                "launch.workspace_size gives a size that is enough"
+            )
+
+
+def plan_route(gpu: Gpu, operands: Operands, router: RouterOptions) -> Plan:
+    plan = Plan()
+    routing.add_route(plan, operands, router)
+    return plan
+
+
+def plan_layer(
+    gpu: Gpu, operands: Operands, options: ExpertOptions, router: RouterOptions | None, choice: Tactic | Chooser
+) -> Plan:
+    """`fused_moe` with a router, and `fused_experts` without."""
+    dtype = operands["w2"].dtype
+    x = operands["x"].expect({"T": None, "H": check_weights(operands, options).hidden}, [dtype])
+    tokens = x.shape[0]
+    top_k = router.top_k if router else routing.check_choices(operands, tokens)[1]
+    shape = check_weights(operands, options, top_k)
+    tactic = _tactic(choice, gpu, shape, tokens)
+    rows = routing.count_slots(tokens, top_k)
+
+    plan = Plan()
+    x_rows, shared = readable(plan, x), _shared(plan, operands, tokens, shape)
+    offsets = plan.scratch(4 * (shape.local_experts + 1))
+    order = Sorted(rows, offsets, *(plan.scratch(4 * rows) for _ in range(3)))
+    h = Rows(plan.scratch(2 * rows * shape.intermediate), 2 * shape.intermediate)
+    routing.add_sort(plan, operands, shape, router, order)
+    gemms.add_gemm1(plan, gpu, operands, options, tactic.gemm1, order, x_rows, h)
+    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype) as out:
+        gemms.add_reduced_gemm2(plan, gpu, operands, options, tactic.gemm2, order, top_k, h, shared, out)
+    _check_workspace(plan, operands)
+    if tokens == 0:
+        plan.launches.clear()
+    return plan
+
+
+def most_scratch(shape: LayerShape, tokens: int) -> int:
+    """At least the workspace of every plan, for up to this many tokens."""
+    rows, plan = routing.count_slots(tokens, shape.top_k), Plan()
+    bins, blocks = shape.local_experts + 1, max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True))
+    for size in [4 * bins, 4 * bins * blocks, *[4 * rows] * 5, 2 * rows * shape.intermediate, 2 * rows * shape.hidden]:
+        plan.scratch(size)
+    return plan.scratch_bytes()
+
+
+def plan_sort(gpu: Gpu, operands: Operands, options: ExpertOptions) -> Plan:
+    tokens, top_k = routing.check_choices(operands)
+    shape = check_weights(operands, options, top_k)
+    rows, plan = routing.count_slots(tokens, top_k), Plan()
+    order = Sorted(
+        rows,
+        plan.output("offsets", (shape.local_experts + 1,), torch.int32),
+        plan.output("token_of_row", (rows,), torch.int32),
+        plan.output("weight_of_row", (rows,), torch.float32),
+        plan.output("row_of_slot", (tokens, top_k), torch.int32),
+    )
+    routing.add_sort(plan, operands, shape, None, order)
+    return plan
+
+
+def _given_order(operands: Operands, options: ExpertOptions, matrix: str) -> tuple[Sorted, LayerShape, int]:
+    """The order passed to a lone GEMM, with the shape and token count that choose its tile."""
+    shape = check_weights(operands, options)
+    operands["offsets"].expect({"E + 1": shape.local_experts + 1}, [torch.int32]).expect_dense_last()
+    if "row_of_slot" not in operands:
+        rows = routing.count_slots(math.prod(operands[matrix].shape[:1]), 1)
+        return Sorted(rows, Ref("offsets")), shape._replace(experts=shape.local_experts), rows
+    slots = operands["row_of_slot"].expect({"T": None, "top_k": None}, [torch.int32]).expect_dense_last()
+    tokens, top_k = slots.shape
+    if tokens > 1 and slots.strides[0] != top_k:
+        raise ValueError(f"row_of_slot has strides {list(slots.strides)}; it must be contiguous")
+    rows = routing.count_slots(tokens, top_k)
+    operands["token_of_row"].expect({"T * top_k": rows}, [torch.int32]).expect_dense_last()
+    operands["weight_of_row"].expect({"T * top_k": rows}, [torch.float32]).expect_dense_last()
+    order = Sorted(rows, *map(Ref, Sorted._fields[1:]))
+    return order, check_weights(operands, options, top_k), tokens
+
+
+def plan_gemm1(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tactic | Chooser) -> Plan:
+    order, shape, tokens = _given_order(operands, options, "x")
+    plan, dtype = Plan(), operands["w2"].dtype
+    x = readable(plan, operands["x"].expect({"T": tokens, "H": shape.hidden}, [dtype]))
+    with writable(plan, operands, {"rows": order.rows, "I": shape.intermediate}, dtype) as h:
+        gemms.add_gemm1(plan, gpu, operands, options, _tactic(choice, gpu, shape, tokens).gemm1, order, x, h)
+    return plan
+
+
+def plan_gemm2(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tactic | Chooser) -> Plan:
+    order, shape, tokens = _given_order(operands, options, "h")
+    plan, dtype, tile = Plan(), operands["w2"].dtype, _tactic(choice, gpu, shape, tokens).gemm2
+    h = readable(plan, operands["h"].expect({"rows": order.rows, "I": shape.intermediate}, [dtype]))
+    shared = _shared(plan, operands, tokens, shape)
+    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype) as out:
+        if order.row_of_slot is not None:
+            gemms.add_reduced_gemm2(plan, gpu, operands, options, tile, order, shape.top_k, h, shared, out)
+        elif shared is None:
+            gemms.add_gemm2(plan, gpu, operands, options, tile, order, h, out)
+        else:
+            raise ValueError("shared is added to tokens, so it needs the SortedRows, not only offsets")
+    _check_workspace(plan, operands)
+    return plan

@@ -1,0 +1,70 @@
+"""A plan: the launches of one call, with addresses left symbolic."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_kernels.specs.base import KernelSpec, round_up
+from launch.planning.operand import Operands
+
+WORKSPACE = "workspace"
+_ALIGNMENT = 256
+
+
+class Ref(NamedTuple):
+    """An address: so many bytes into one of the call's tensors."""
+
+    tensor: str
+    offset: int = 0
+
+
+class Rows(NamedTuple):
+    """A 16-bit matrix whose rows can be accessed in 16-byte vectors."""
+
+    base: Ref
+    pitch: int  # bytes
+
+
+class BoxLayout(NamedTuple):
+    """A tensor map without its address. Innermost first; the first stride, one element, is implied."""
+
+    sizes: tuple[int, ...]
+    pitches: tuple[int, ...]  # bytes
+    box: tuple[int, ...]
+
+
+class TensorMap(NamedTuple):
+    base: Ref
+    layout: BoxLayout
+
+
+class Launch(NamedTuple):
+    spec: KernelSpec
+    blocks: int
+    params: tuple[Any, ...]  # a `spec.params`
+    maps: tuple[TensorMap, ...] = ()
+    overlap: bool = True  # it may start before the previous launch has ended
+
+
+@dataclass
+class Plan:
+    launches: list[Launch] = field(default_factory=list)
+    # What the runtime allocates, unless the caller passed a tensor of that name.
+    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
+
+    def output(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
+        self.tensors[name] = (shape, dtype)
+        return Ref(name)
+
+    def scratch(self, size: int, pool: str = WORKSPACE) -> Ref:
+        offset = self.scratch_bytes(pool)
+        self.tensors[pool] = ((offset + round_up(size, _ALIGNMENT),), torch.uint8)
+        return Ref(pool, offset)
+
+    def scratch_bytes(self, pool: str = WORKSPACE) -> int:
+        return self.tensors[pool][0][0] if pool in self.tensors else 0
+
+
+def optional_ref(operands: Operands, name: str) -> Ref | int:
+    return Ref(name) if name in operands else 0

@@ -1,0 +1,184 @@
+"""Plans routing and the sort by expert."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from cute_kernels.specs.base import ceil_div
+from cute_kernels.specs.routing import (
+    MAX_EXPERTS,
+    MAX_GROUPS,
+    MAX_TOP_K,
+    SCORINGS,
+    RouteParams,
+    RouteSpec,
+    RoutingRule,
+    SortParams,
+    SortSpec,
+)
+from launch.planning.operand import (
+    FLOATS,
+    INT32_LIMIT,
+    INTEGERS,
+    Operands,
+    expect_choice,
+    expect_integer,
+    optional_dtype,
+)
+from launch.planning.plan import Launch, Plan, Ref, optional_ref
+from launch.planning.tactic import LayerShape
+
+_MAX_SORT_BLOCKS = 128  # each block reads every block's histogram
+_ONE_BLOCK_SLOTS = 2048  # up to here, one block is faster than a second launch
+_BLOCK_SLOTS = 1024
+_MAX_SLOTS = INT32_LIMIT // 2
+
+
+class RouterOptions(NamedTuple):
+    """The fields of `Router` that are not tensors."""
+
+    top_k: int
+    scoring: str
+    renormalize: bool
+    groups: int
+    top_groups: int
+    scale: float
+
+    def check(self) -> None:
+        expect_integer("top_k", self.top_k, 1, MAX_TOP_K)
+        expect_choice("scoring", self.scoring, SCORINGS)
+        expect_choice("renormalize", self.renormalize, (True, False))
+        expect_integer("groups", self.groups, 1, MAX_GROUPS)
+        expect_integer("top_groups", self.top_groups, 1, self.groups)
+        if not isinstance(self.scale, int | float) or not math.isfinite(self.scale):
+            raise ValueError(f"scale={self.scale!r}; it must be a finite number")
+
+    def check_experts(self, experts: int) -> None:
+        expect_integer("the number of experts in logits", experts, 1, MAX_EXPERTS)
+        size, remainder = divmod(experts, self.groups)
+        if self.groups > 1 and (remainder or size < 2):
+            raise ValueError(f"groups={self.groups} must split {experts} experts into equal groups of 2 or more")
+        if self.top_k > size * self.top_groups:
+            raise ValueError(f"top_k={self.top_k}, but only {size * self.top_groups} experts can be chosen")
+
+
+class Sorted(NamedTuple):
+    """Where the sort's results lie. Input that arrives sorted has only offsets."""
+
+    rows: int
+    offsets: Ref
+    token_of_row: Ref | None = None
+    weight_of_row: Ref | None = None
+    row_of_slot: Ref | None = None
+
+
+def count_slots(tokens: int, top_k: int) -> int:
+    expect_integer("tokens * top_k", tokens * top_k, 0, _MAX_SLOTS)
+    return tokens * top_k
+
+
+def check_logits(
+    operands: Operands, router: RouterOptions, tokens: int | None = None, experts: int | None = None
+) -> RoutingRule:
+    logits = operands["logits"].expect({"T": tokens, "E": experts}, FLOATS)
+    tokens, experts = logits.shape
+    router.check_experts(experts)
+    count_slots(tokens, router.top_k)
+    if "bias" in operands:
+        operands["bias"].expect({"E": experts}, FLOATS).expect_dense_last()
+    return RoutingRule(
+        experts=experts,
+        top_k=router.top_k,
+        scoring=router.scoring,
+        renormalize=bool(router.renormalize),
+        groups=router.groups,
+        top_groups=router.top_groups,
+        logits_dtype=logits.dtype_name,
+        bias_dtype=optional_dtype(operands, "bias"),
+    )
+
+
+def check_choices(operands: Operands, tokens: int | None = None) -> tuple[int, int]:
+    """Checks `topk_ids` and `topk_weights`, and returns their shape."""
+    tokens, top_k = operands["topk_ids"].expect({"T": tokens, "top_k": None}, INTEGERS).shape
+    operands["topk_weights"].expect({"T": tokens, "top_k": top_k}, FLOATS)
+    return tokens, top_k
+
+
+def _route_params(operands: Operands, router: RouterOptions, ids: Ref, weights: Ref) -> RouteParams:
+    logits = operands["logits"]
+    token_stride, expert_stride = logits.strides
+    bias = optional_ref(operands, "bias")
+    return RouteParams(
+        logits.shape[0], ids, weights, Ref("logits"), token_stride, expert_stride, bias, router.scale
+    )
+
+
+def add_route(plan: Plan, operands: Operands, router: RouterOptions) -> None:
+    spec = RouteSpec(check_logits(operands, router))
+    shape = (operands["logits"].shape[0], router.top_k)
+    ids, weights = plan.output("topk_ids", shape, torch.int32), plan.output("topk_weights", shape, torch.float32)
+    blocks = ceil_div(shape[0], spec.threads // 32)
+    plan.launches.append(Launch(spec, blocks, _route_params(operands, router, ids, weights)))
+
+
+def sort_blocks(tokens: int, top_k: int, routes: bool) -> int:
+    """The most blocks that the sort takes. It never falls as the tokens grow."""
+    if routes:  # a warp routes one token at a time
+        return max(1, min(_MAX_SORT_BLOCKS, ceil_div(tokens, SortSpec.warps)))
+    slots = tokens * top_k
+    return 1 if slots <= _ONE_BLOCK_SLOTS else min(_MAX_SORT_BLOCKS, ceil_div(slots, _BLOCK_SLOTS))
+
+
+def add_sort(
+    plan: Plan, operands: Operands, shape: LayerShape, router: RouterOptions | None, result: Sorted
+) -> None:
+    """Sorts the given choices or, with a router, first makes them from the logits."""
+    tokens, top_k = result.rows // shape.top_k, shape.top_k
+    if router is None:
+        rule, ids, weights = None, operands["topk_ids"], operands["topk_weights"]
+        choices = RouteParams(tokens, Ref(ids.name), Ref(weights.name))
+        dtypes, strides = (ids.dtype_name, weights.dtype_name), (*ids.strides, *weights.strides)
+    else:
+        rule = check_logits(operands, router, tokens, shape.experts)
+        choices = _route_params(operands, router, plan.scratch(4 * result.rows), plan.scratch(4 * result.rows))
+        dtypes, strides = ("int32", "float32"), (top_k, 1, top_k, 1)
+    if "num_tokens" in operands:
+        count = operands["num_tokens"]
+        count.expect({"one element": 1} if count.shape else {}, INTEGERS)
+
+    most_blocks = sort_blocks(tokens, top_k, rule is not None)
+    block_tokens = max(1, ceil_div(tokens, most_blocks))
+    blocks = max(1, ceil_div(tokens, block_tokens))
+    spec = SortSpec(
+        phase="whole",
+        experts=shape.experts,
+        local_experts=shape.local_experts,
+        top_k=top_k,
+        ids_dtype=dtypes[0],
+        weights_dtype=dtypes[1],
+        map_dtype=optional_dtype(operands, "expert_map"),
+        live_tokens_dtype=optional_dtype(operands, "num_tokens"),
+        rule=rule,
+    )
+    params = SortParams(
+        **choices._asdict(),
+        ids_token_stride=strides[0],
+        ids_choice_stride=strides[1],
+        weights_token_stride=strides[2],
+        weights_choice_stride=strides[3],
+        expert_map=optional_ref(operands, "expert_map"),
+        live_tokens=optional_ref(operands, "num_tokens"),
+        block_tokens=block_tokens,
+        histograms=plan.scratch(4 * most_blocks * spec.bins),
+        offsets=result.offsets,
+        token_of_row=result.token_of_row,
+        weight_of_row=result.weight_of_row,
+        row_of_slot=result.row_of_slot,
+    )
+    phases = [spec]
+    if blocks > 1:
+        phases = [dataclasses.replace(spec, phase="count"), dataclasses.replace(spec, phase="place", rule=None)]
+    plan.launches += [Launch(phase, blocks, params) for phase in phases]

@@ -1,0 +1,46 @@
+"""A tactic, and what its speed depends on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cute_kernels.specs.gemm import Tile
+from launch.planning.operand import expect_type
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tactic:
+    """How a layer is run. It changes the speed, and not the function computed."""
+
+    gemm1: Tile
+    gemm2: Tile
+
+    def __post_init__(self) -> None:
+        expect_type("gemm1", self.gemm1, Tile)
+        expect_type("gemm2", self.gemm2, Tile)
+
+    def __str__(self) -> str:
+        return f"{self.gemm1} | {self.gemm2}"
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: str
+    sms: int
+
+
+class LayerShape(NamedTuple):
+    """All that affects which tactic is fastest, besides the GPU and the token count."""
+
+    dtype: str
+    experts: int
+    local_experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    activation: str
+    gated: bool
+    bias: bool
+
+    @property
+    def w13_rows(self) -> int:
+        return self.intermediate * (2 if self.gated else 1)

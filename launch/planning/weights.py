@@ -1,0 +1,114 @@
+"""Checks a layer's weights, and describes them to the GEMMs where they lie."""
+
+import math
+from typing import NamedTuple
+
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.gemm import ACTIVATIONS, SLICE, Activation
+from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
+from launch.planning.operand import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    Operand,
+    Operands,
+    expect_choice,
+    expect_integer,
+)
+from launch.planning.plan import BoxLayout, Ref, TensorMap
+from launch.planning.tactic import LayerShape
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved")
+
+
+class ExpertOptions(NamedTuple):
+    """The fields of `Experts` that are not tensors."""
+
+    activation: str
+    gated: bool
+    layout: str
+    limit: float | None
+    weight_on_input: bool
+
+    def check(self) -> None:
+        expect_choice("activation", self.activation, ACTIVATIONS)
+        expect_choice("layout", self.layout, LAYOUTS)
+        expect_choice("gated", self.gated, (True, False))
+        expect_choice("weight_on_input", self.weight_on_input, (True, False))
+        if self.limit is not None and not (isinstance(self.limit, int | float) and 0 < self.limit < math.inf):
+            raise ValueError(f"limit={self.limit!r}; it must be a positive, finite number or None")
+        if not self.gated:
+            if self.activation == "swiglu_oai":
+                raise ValueError("activation='swiglu_oai' needs gated=True")
+            if self.limit is not None:
+                raise ValueError(f"limit={self.limit} needs gated=True")
+            if self.layout != "gate_up":
+                raise ValueError(f"layout={self.layout!r} needs gated=True")
+
+    @property
+    def epilogue(self) -> Activation:
+        if not self.gated:
+            return Activation(self.activation, None, clamped=False)
+        clamped = self.limit is not None
+        return Activation(self.activation, "second" if self.layout == "up_gate" else "first", clamped)
+
+    def pair_strides(self, intermediate: int) -> tuple[int, int]:
+        """Rows of w13 from one column of h to the next, and from a pair's first row to its second."""
+        return (2, 1) if self.layout == "interleaved" else (1, intermediate)
+
+
+def _check_matrices(w: Operand) -> None:
+    w.expect_dense_last()
+    outer = [stride for size, stride in zip(w.shape[:2], w.strides[:2], strict=True) if size > 1]
+    if w.misalignment or any(stride % VECTOR or stride == 0 for stride in outer):
+        raise ValueError(
+            f"{w.name} has strides {list(w.strides)} and starts {w.misalignment} bytes past a multiple "
+            "of 16; every row must start on a multiple of 16 bytes, and no stride may be 0"
+        )
+
+
+def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) -> LayerShape:
+    expect_integer("top_k", top_k, 1, MAX_TOP_K)
+    w2 = operands["w2"].expect({"E": None, "H": None, "I": None}, HALVES)
+    local, hidden, intermediate = w2.shape
+    expect_integer("w2's number of experts E", local, 1, MAX_EXPERTS)
+    for name, size in [("hidden size H", hidden), ("intermediate size I", intermediate)]:
+        if size % VECTOR or size == 0:
+            raise ValueError(
+                f"w2 has shape {list(w2.shape)}; the {name}={size} must be a positive multiple of {VECTOR}"
+            )
+    rows = {"2I": 2 * intermediate} if options.gated else {"I": intermediate}
+    _check_matrices(operands["w13"].expect({"E": local, **rows, "H": hidden}, [w2.dtype]))
+    _check_matrices(w2)
+    for name, columns in [("b13", rows), ("b2", {"H": hidden})]:
+        if name in operands:
+            operands[name].expect({"E": local, **columns}, FLOATS).expect_dense_last()
+    experts = local
+    if "expert_map" in operands:
+        (experts,) = operands["expert_map"].expect({"all experts": None}, INTEGERS).expect_dense_last().shape
+        expect_integer("expert_map's length", experts, 1, MAX_EXPERTS)
+    return LayerShape(
+        dtype=w2.dtype_name,
+        experts=experts,
+        local_experts=local,
+        top_k=top_k,
+        hidden=hidden,
+        intermediate=intermediate,
+        activation=options.activation,
+        gated=bool(options.gated),
+        bias="b13" in operands or "b2" in operands,
+    )
+
+
+def weight_map(w: Operand, channels: int, pairs: tuple[int, int] | None = None) -> TensorMap:
+    """Boxes of `channels` rows. With `pair_strides`, eight rows of each half alternate in a box."""
+    experts, rows, depth = w.shape
+    row = 2 * w.strides[1]
+    expert = 2 * w.strides[0] if experts > 1 else rows * row
+    if pairs is None:
+        layout = BoxLayout((depth, rows, experts), (row, expert), (SLICE, channels, 1))
+    else:
+        column, pair = pairs[0] * row, pairs[1] * row
+        sizes, box = (depth, 8, 2, rows // 16, experts), (SLICE, 8, 2, channels // 16, 1)
+        layout = BoxLayout(sizes, (column, pair, 8 * column, expert), box)
+    return TensorMap(Ref(w.name), layout)

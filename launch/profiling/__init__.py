@@ -1,0 +1,1 @@
+"""Measures the layer on a GPU, for `launch.profile` and `launch.bench`."""

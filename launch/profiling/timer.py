@@ -1,0 +1,57 @@
+"""GPU time of calls replayed in CUDA graphs, and the GPU's own limits."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+Call = Callable[[], object]
+_MOST_ROUNDS = 200
+
+
+def race(contenders: Sequence[Sequence[Call]], seconds: float) -> list[float]:
+    """The median µs per call of each contender, whose calls are captured in one graph.
+
+    The graphs take turns for about `seconds`, so that all meet the same clocks. The first third
+    of that is for the clocks to settle.
+    """
+    graphs, pool, side = [], torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    for calls in contenders:
+        calls[0]()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.stream(side):  # `torch.cuda.graph` would empty the allocator every time
+            graphs[-1].capture_begin(pool)
+            for call in calls:
+                call()
+            graphs[-1].capture_end()
+
+    def replay(rounds: int) -> list[float]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds * len(graphs) + 1)]
+        events[0].record()
+        for event, graph in zip(events[1:], itertools.cycle(graphs)):
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+    rounds = min(_MOST_ROUNDS, max(4, math.ceil(1e6 * seconds / sum(replay(1)))))
+    times = replay(rounds)[rounds // 3 * len(graphs) :]
+    return [statistics.median(times[i :: len(graphs)]) / len(calls) for i, calls in enumerate(contenders)]
+
+
+class Ceilings(NamedTuple):
+    read_tbps: float
+    matmul_tflops: float
+
+
+def measure_ceilings(dtype: torch.dtype) -> Ceilings:
+    """The rate of a streaming read of 2 GiB, and the sustained rate of a large cuBLAS product."""
+    words = torch.randn(2**29, device="cuda")
+    read_us = min(race([[words.sum], [lambda: words.view(-1, 2**13).sum(1)]], 0.1))
+    size = 8192
+    a, b = torch.randn(2, size, size, dtype=dtype, device="cuda")
+    (matmul_us,) = race([[lambda: a @ b.T] * 4], 1.0)
+    return Ceilings(words.nbytes / read_us / 1e6, 2 * size**3 / matmul_us / 1e6)

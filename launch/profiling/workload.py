@@ -1,0 +1,85 @@
+"""Inputs to time a layer on: routed as a trained model routes, and never meeting cached weights."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from launch.experts import Experts
+from launch.profiling.timer import Call, Ceilings
+from launch.tuning.load import popularity
+from launch.tuning.models import Model
+
+_COLD_BYTES = 256 * 2**20  # read between two reads of the same weights: several times any L2
+_GRAPH_BYTES = 2**31  # of weights in one graph, so that its launch is a negligible part of its time
+_MOST_BATCHES = 32
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    experts: Experts
+
+
+class Demand(NamedTuple):
+    """What an average call cannot avoid: the hit experts, x and the output moved once, and its arithmetic."""
+
+    bytes: float
+    flops: float
+
+    def floor_us(self, ceilings: Ceilings) -> float:
+        return max(self.bytes / ceilings.read_tbps, self.flops / ceilings.matmul_tflops) / 1e6
+
+
+@functools.lru_cache(maxsize=1)
+def _weight_sets(model: Model, device: str) -> list[Experts]:
+    first = model.make_experts(device)
+    copies = min(_MOST_BATCHES, math.ceil(_COLD_BYTES / (first.w13.nbytes + first.w2.nbytes)))
+    return [first, *(model.make_experts(device) for _ in range(copies - 1))]
+
+
+def _draw_ids(model: Model, tokens: int, skewed: bool, device: str) -> Tensor:
+    """Distinct experts for each token, drawn in proportion to their popularity."""
+    odds = torch.tensor(popularity(model.experts) if skewed else [1.0] * model.experts, device=device)
+    if model.ep == 1:
+        odds = odds[torch.randperm(model.experts, device=device)]
+    else:  # dealt back and forth, so that this rank's load is an average one
+        local = model.experts // model.ep
+        hands = torch.arange(model.experts, device=device).view(local, model.ep)
+        hands[1::2] = hands[1::2].flip(1)
+        odds = odds[hands.T.roll(model.ep // 2, 0).flatten()]
+    return torch.multinomial(odds.expand(tokens, -1), model.top_k)
+
+
+class Workload:
+    def __init__(self, model: Model, tokens: int, skewed: bool = True, device: str = "cuda") -> None:
+        torch.manual_seed(tokens)
+        sets = _weight_sets(model, device)
+        local, expert_elements = len(sets[0].w2), sets[0].w13[0].numel() + sets[0].w2[0].numel()
+        most_bytes = 2 * expert_elements * min(local, tokens * model.top_k / model.ep)
+        count = max(2, len(sets), min(_MOST_BATCHES, math.ceil(_GRAPH_BYTES / most_bytes)))
+
+        self.batches: list[Batch] = []
+        hit = rows = 0
+        for index in range(count):
+            ids = _draw_ids(model, tokens, skewed, device)
+            # Renumber the hit experts to follow those of the last batch, so they take turns.
+            held = ids < local
+            distinct, rank = ids[held].unique(return_inverse=True)
+            ids[held] = (hit + rank) % local
+            hit, rows = hit + len(distinct), rows + len(rank)
+            x = torch.randn(tokens, model.hidden, dtype=sets[0].w2.dtype, device=device)
+            weights = torch.randn(tokens, model.top_k, device=device).softmax(-1)
+            self.batches.append(Batch(x, ids.int(), weights, sets[index % len(sets)]))
+        self.demand = Demand(
+            bytes=2 * (hit / count * expert_elements + 2 * tokens * model.hidden),
+            flops=2 * rows / count * expert_elements,
+        )
+
+    def calls(self, layer: Callable[..., object], **options: object) -> list[Call]:
+        """`layer` takes the arguments of `fused_experts`."""
+        return [functools.partial(layer, *batch, **options) for batch in self.batches]

@@ -1,0 +1,164 @@
+"""The specification: the library's functions in plain PyTorch, on any device.
+
+It computes in fp32, or in float64 if x, h or the logits are float64, and rounds only its results.
+It synchronises with the host, and the library never calls it in place of a kernel.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from launch.experts import Experts
+from launch.router import Router
+from launch.steps import SortedRows
+
+__all__ = ["fused_experts", "fused_moe", "grouped_gemm1", "grouped_gemm2", "route", "sort_by_expert"]
+
+_SCORINGS = {
+    "softmax": lambda z: z.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
+}
+_ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+    "relu2": lambda z: z.relu().square(),
+    "swiglu_oai": lambda z: z * torch.sigmoid(1.702 * z),
+}
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _deliver(result: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    return result.to(dtype) if out is None else out.copy_(result)
+
+
+def _nan_last(merits: Tensor) -> Tensor:
+    return merits.masked_fill(merits.isnan(), -math.inf)
+
+
+def _ranking(merits: Tensor) -> Tensor:
+    return _nan_last(merits).argsort(dim=-1, descending=True, stable=True)
+
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    logits = _widen(logits)
+    router._options.check_experts(logits.shape[1])
+    scores = _SCORINGS[router.scoring](logits)
+    merits = logits if router.bias is None and router.groups == 1 else scores
+    if router.bias is not None:
+        merits = merits + router.bias.to(merits.dtype)
+    ranking = _ranking(merits)
+    if router.groups > 1:
+        size = logits.shape[1] // router.groups
+        group_merits = _nan_last(merits).unflatten(1, (router.groups, size)).topk(2).values.sum(-1)
+        shut_out = _ranking(group_merits).argsort(-1) >= router._options.top_groups
+        ranking = ranking.gather(1, shut_out.gather(1, ranking // size).byte().argsort(dim=-1, stable=True))
+    ids = ranking[:, : router.top_k]
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids.int(), weights * router.scale
+
+
+def sort_by_expert(
+    topk_ids: Tensor, topk_weights: Tensor, experts: Experts, *, num_tokens: Tensor | None = None
+) -> SortedRows:
+    (tokens, top_k), local, ids = topk_ids.shape, len(experts.w2), topk_ids.long()
+    if (expert_map := experts._tensors.get("expert_map")) is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map.long()[ids * known], -1)
+    served = (ids >= 0) & (ids < local)
+    if num_tokens is not None:
+        served &= torch.arange(tokens, device=ids.device)[:, None] < num_tokens
+    bins, slots = torch.where(served, ids, local).flatten().sort(stable=True)
+    return SortedRows(
+        offsets=torch.searchsorted(bins, torch.arange(local + 1, device=ids.device)).int(),
+        token_of_row=(slots // top_k).int(),
+        weight_of_row=_widen(topk_weights).flatten()[slots],
+        row_of_slot=torch.where(served, slots.argsort().view(tokens, top_k), -1).int(),
+    )
+
+
+def _groups(order: SortedRows | Tensor) -> Iterator[tuple[int, slice]]:
+    offsets = order.offsets if isinstance(order, SortedRows) else order
+    bounds = itertools.pairwise([] if offsets.is_meta else offsets.tolist())
+    return ((expert, slice(start, end)) for expert, (start, end) in enumerate(bounds) if end > start)
+
+
+def _linear(x: Tensor, weights: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+    return functional.linear(x, weights[expert].to(x.dtype), None if bias is None else bias[expert].to(x.dtype))
+
+
+def _activate(z: Tensor, experts: Experts) -> Tensor:
+    function, limit = _ACTIVATIONS[experts.activation], experts._options.limit
+    if not experts.gated:
+        return function(z)
+    gate, up = (z[:, ::2], z[:, 1::2]) if experts.layout == "interleaved" else z.chunk(2, -1)
+    if experts.layout == "up_gate":
+        gate, up = up, gate
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return function(gate) * (up + 1 if experts.activation == "swiglu_oai" else up)
+
+
+def grouped_gemm1(x: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None) -> Tensor:
+    wide = _widen(x)
+    h = wide.new_zeros(len(order.token_of_row if isinstance(order, SortedRows) else x), experts.w2.shape[2])
+    for expert, rows in _groups(order):
+        inputs = wide[order.token_of_row[rows]] if isinstance(order, SortedRows) else wide[rows]
+        if isinstance(order, SortedRows) and experts.weight_on_input:
+            inputs = inputs * order.weight_of_row[rows, None].to(wide.dtype)
+        h[rows] = _activate(_linear(inputs, experts.w13, experts.b13, expert), experts)
+    return _deliver(h, x.dtype, out)
+
+
+def grouped_gemm2(
+    h: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None, shared: Tensor | None = None
+) -> Tensor:
+    wide = _widen(h)
+    result = wide.new_zeros(len(order.row_of_slot if isinstance(order, SortedRows) else h), experts.w2.shape[1])
+    for expert, rows in _groups(order):
+        y = _linear(wide[rows], experts.w2, experts.b2, expert)
+        if not isinstance(order, SortedRows):
+            result[rows] = y
+            continue
+        if not experts.weight_on_input:
+            y = y * order.weight_of_row[rows, None].to(wide.dtype)
+        result.index_add_(0, order.token_of_row[rows], y)
+    return _deliver(result if shared is None else result + shared, h.dtype, out)
+
+
+def fused_experts(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    out: Tensor | None = None,
+    shared: Tensor | None = None,
+    num_tokens: Tensor | None = None,
+) -> Tensor:
+    order = sort_by_expert(topk_ids, topk_weights, experts, num_tokens=num_tokens)
+    h = grouped_gemm1(_widen(x), order, experts)
+    return _deliver(grouped_gemm2(h, order, experts, shared=shared), x.dtype, out)
+
+
+def fused_moe(
+    x: Tensor,
+    logits: Tensor,
+    experts: Experts,
+    router: Router,
+    *,
+    out: Tensor | None = None,
+    shared: Tensor | None = None,
+    num_tokens: Tensor | None = None,
+) -> Tensor:
+    return fused_experts(x, *route(logits, router), experts, out=out, shared=shared, num_tokens=num_tokens)

@@ -1,0 +1,46 @@
+"""How logits choose experts."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from launch.planning.operand import FLOATS, operands_of
+from launch.planning.routing import RouterOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """Scores a token's logits in fp32, and takes the `top_k` best. Ties go to the lowest id.
+
+    Args:
+        top_k: Experts for each token, at most 32.
+        scoring: "softmax", "sigmoid" or "sqrt_softplus".
+        renormalize: Divide the chosen scores by their sum.
+        bias: `[E]`, added to the scores for choosing only.
+        groups: Consecutive experts form this many equal groups, at most 32. A group scores the
+            sum of its two best biased scores.
+        top_groups: Only the experts of this many best groups compete. Needed with `groups`.
+        scale: Multiplies the final weights.
+    """
+
+    top_k: int
+    _: KW_ONLY
+    scoring: str = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int | None = None
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._options.check()
+        if self.groups > 1 and self.top_groups is None:
+            raise ValueError(f"groups={self.groups} needs top_groups, the number of groups that compete")
+        if self.bias is not None:
+            operands_of({"bias": self.bias})["bias"].expect({"E": None}, FLOATS).expect_dense_last()
+
+    @cached_property
+    def _options(self) -> RouterOptions:
+        top_groups = 1 if self.top_groups is None else self.top_groups
+        return RouterOptions(self.top_k, self.scoring, self.renormalize, self.groups, top_groups, self.scale)

@@ -1,0 +1,1 @@
+"""Compiles, caches, loads and launches what a plan asks for."""

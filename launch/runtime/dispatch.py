@@ -1,0 +1,98 @@
+"""Takes a public call to the GPU. All that its addresses do not affect is done once and remembered."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_kernels.specs.base import ARCHITECTURES, KernelSpec
+from launch.planning.operand import Operands, describe, to_operands
+from launch.planning.plan import WORKSPACE, Plan
+from launch.planning.tactic import Gpu
+from launch.runtime import driver
+from launch.runtime.program import Program
+
+Planner = Callable[..., Plan]
+H100 = Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132)  # what is planned for where there is no GPU
+
+
+class _DryRun(NamedTuple):
+    gpu: Gpu
+    specs: list[KernelSpec]
+
+
+class _Prepared(NamedTuple):
+    allocations: list[tuple[str, tuple[int, ...], torch.dtype]]
+    device: torch.device
+    workspace_bytes: int  # used of the caller's
+    launch: Callable[[dict[str, int]], None]
+
+
+_dry_run: ContextVar[_DryRun | None] = ContextVar("dry_run", default=None)
+
+
+@contextmanager
+def dry_run(gpu: Gpu = H100) -> Iterator[list[KernelSpec]]:
+    """Calls in this block accept tensors on any device, launch nothing, and list their kernels."""
+    state = _DryRun(gpu, [])
+    token = _dry_run.set(state)
+    try:
+        yield state.specs
+    finally:
+        _dry_run.reset(token)
+
+
+def gpu_of(operands: Operands) -> Gpu:
+    if state := _dry_run.get():
+        return state.gpu
+    if not operands:
+        raise TypeError("every tensor argument is None")
+    first = next(iter(operands.values()))
+    if first.device.type != "cuda":
+        raise ValueError(f"{first.name} is on {first.device}; it must be on a GPU (launch.reference runs anywhere)")
+    gpu = driver.device(first.device.index).gpu
+    if gpu.arch not in ARCHITECTURES:
+        raise RuntimeError(f"{gpu.name} is {gpu.arch[:-1]}; cute-moe needs a Hopper GPU (sm_90)")
+    return gpu
+
+
+def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashable, ...]) -> _Prepared:
+    operands = to_operands(signature)
+    plan = planner(gpu_of(operands), operands, *options)
+    device = next(iter(operands.values())).device
+    launches = [launch for launch in plan.launches if launch.blocks > 0]
+    allocations = [(name, *tensor) for name, tensor in plan.tensors.items() if name not in operands]
+    workspace_bytes = plan.scratch_bytes() if WORKSPACE in operands else 0
+    if state := _dry_run.get():
+        state.specs.extend(launch.spec for launch in launches)
+        return _Prepared(allocations, device, workspace_bytes, lambda addresses: None)
+    return _Prepared(allocations, device, workspace_bytes, Program(driver.device(device.index), launches).launch)
+
+
+_prepare_once = functools.lru_cache(maxsize=4096)(_prepare)
+forget_plans = _prepare_once.cache_clear
+
+
+def _check_workspace_apart(addresses: dict[str, int], size: int) -> None:
+    start = addresses[WORKSPACE]
+    for name, address in addresses.items():
+        if 0 < start <= address < start + size and name != WORKSPACE:
+            raise ValueError(f"{name} lies inside the {size} bytes of workspace that this call overwrites")
+
+
+def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> dict[str, torch.Tensor]:
+    """Runs `planner`'s plan, and returns `tensors` with those that it allocated."""
+    signature, addresses = describe(tensors)
+    prepare = _prepare_once if _dry_run.get() is None else _prepare
+    allocations, device, workspace_bytes, launch = prepare(planner, signature, options)
+    if workspace_bytes:
+        _check_workspace_apart(addresses, workspace_bytes)
+    # Torch's allocator keeps scratch apart between streams, and alive for as long as a graph is.
+    for name, shape, dtype in allocations:
+        tensor = tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+        addresses[name] = tensor.data_ptr()
+    launch(addresses)
+    return tensors

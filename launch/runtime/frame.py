@@ -1,0 +1,47 @@
+"""The parameter values of all of a plan's launches, in one buffer.
+
+Constants are written once. Each distinct address and tensor map has one cell, however many
+launches read it, so that a call fills them all with a single `struct.pack_into`.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+
+from cute_kernels.specs.base import param_codes
+from launch.planning.plan import BoxLayout, Launch, Ref
+
+TENSOR_MAP_BYTES = 128
+_CELL = 8
+
+
+class Frame:
+    def __init__(self, launches: Sequence[Launch], encode: Callable[[BoxLayout, int], bytes]) -> None:
+        self._encode = encode
+        maps = list(dict.fromkeys(m for launch in launches for m in launch.maps))
+        self._maps = [(layout, tensor, offset) for (tensor, offset), layout in maps]
+        self._refs = list(dict.fromkeys(v for launch in launches for v in launch.params if isinstance(v, Ref)))
+        self._variable = struct.Struct(f"{TENSOR_MAP_BYTES}s" * len(maps) + "Q" * len(self._refs))
+        constants = sum(len(launch.params) for launch in launches)
+        self._buffer = ctypes.create_string_buffer(self._variable.size + _CELL * constants)
+
+        base, free = ctypes.addressof(self._buffer), self._variable.size
+        self.pointers = []  # for each launch, the array that the driver reads its parameters through
+        for launch in launches:
+            cells = [TENSOR_MAP_BYTES * maps.index(m) for m in launch.maps]
+            for code, value in zip(param_codes(launch.spec.params), launch.params, strict=True):
+                if isinstance(value, Ref):
+                    cells.append(TENSOR_MAP_BYTES * len(maps) + _CELL * self._refs.index(value))
+                else:
+                    struct.pack_into(code, self._buffer, free, value)
+                    cells.append(free)
+                    free += _CELL
+            self.pointers.append((ctypes.c_void_p * len(cells))(*(base + cell for cell in cells)))
+
+    def fill(self, addresses: Mapping[str, int]) -> None:
+        self._variable.pack_into(
+            self._buffer,
+            0,
+            *[self._encode(layout, addresses[tensor] + offset) for layout, tensor, offset in self._maps],
+            *[addresses[tensor] + offset for tensor, offset in self._refs],
+        )

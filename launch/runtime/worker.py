@@ -1,0 +1,81 @@
+"""Runs functions in another process, so that a crash or a hang there costs only that call.
+
+`multiprocessing` would import the caller's main module again, and with it torch and the model.
+"""
+
+import os
+import pickle
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+
+class WorkerError(RuntimeError):
+    """A call raised, crashed or ran out of time. The last line of the message says which."""
+
+
+class Worker:
+    """Starts at its first call, and again after any failure, which may have left it unusable."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: Any = None
+        self._resources = ExitStack()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def call(self, function: str, *arguments: object, timeout: float) -> Any:
+        """Returns `function(*arguments)`, where `function` is "module:name"."""
+        try:
+            return self._call(function, arguments, timeout)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process = None
+        with suppress(BrokenPipeError):  # a request was still on its way
+            self._resources.close()
+
+    def _call(self, function: str, arguments: tuple[object, ...], timeout: float) -> Any:
+        if self._process is None:
+            self._start()
+        try:
+            self._send((function, arguments))
+            replies = select.poll()
+            replies.register(self._process.stdout, select.POLLIN)
+            if not replies.poll(1000 * timeout):
+                raise WorkerError(f"no answer in {timeout:.0f} s")
+            succeeded, result = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            status = self._process.wait()
+            self._log.seek(0)
+            printed = self._log.read()[-2000:].decode(errors="replace")
+            raise WorkerError(f"{printed}\nthe worker process ended with status {status}") from None
+        if not succeeded:
+            raise WorkerError(result.strip())
+        return result
+
+    def _start(self) -> None:
+        self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = [sys.executable, str(Path(__file__).with_name("serve.py"))]
+        pipe, environment = subprocess.PIPE, os.environ | self._environment
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
+        self._process = self._resources.enter_context(process)
+        # An import hook, as in an editable install, may be all that found these packages.
+        self._send([*sys.path, str(Path(__file__).parents[2])])
+
+    def _send(self, message: object) -> None:
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()

@@ -1,0 +1,56 @@
+"""Chooses a call's tactic: from a table if there is one, or else by the cost model."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from launch.planning.calls import Chooser
+from launch.planning.operand import expect_type
+from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.runtime.dispatch import forget_plans
+from launch.tuning import cost, tables
+from launch.tuning.space import bucket_of
+
+
+@dataclass(frozen=True)
+class Choice:
+    tactic: Tactic
+    bucket: int  # the token count that the tactic was chosen for
+    table: Path | None  # the file it is from, or None if the cost model chose it
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.tactic}: {self.reason}"
+
+
+_tables = functools.cache(tables.read_all)
+
+
+def reload_tables() -> None:
+    _tables.cache_clear()
+    forget_plans()
+
+
+def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
+    if buckets := _tables().get(tables.Key(gpu, shape)):
+        bucket = bucket_of(tokens, sorted(buckets))
+        entry, path = buckets[bucket]
+        return Choice(entry.tactic, bucket, path, f"the fastest measured at {bucket} tokens, in {path}")
+    bucket = bucket_of(tokens)
+    firsts, seconds = cost.rank_tiles(gpu, shape, bucket)
+    reason = (
+        f"the cost model's pick for {bucket} tokens, since no table has this layer on {gpu.name}; "
+        "`python -m launch.profile` measures one"
+    )
+    return Choice(Tactic(gemm1=firsts[0], gemm2=seconds[0]), bucket, None, reason)
+
+
+def _best(gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
+    return choose(gpu, shape, tokens).tactic
+
+
+def given_or_best(tactic: Tactic | None) -> Tactic | Chooser:
+    if tactic is None:
+        return _best
+    expect_type("tactic", tactic, Tactic)
+    return tactic

@@ -1,0 +1,153 @@
+"""Measured tactics, as JSON files. docs/tuning.md describes the format."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, get_type_hints
+
+from filelock import FileLock
+
+from cute_kernels.specs.gemm import Tile
+from launch.planning.operand import expect_integer
+from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.runtime.files import user_folder, write_atomically
+
+FORMAT = 1
+VARIABLE = "CUTE_MOE_PROFILES"
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+class Key(NamedTuple):
+    gpu: Gpu
+    layer: LayerShape
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One bucket's winner."""
+
+    tactic: Tactic
+    measured: Mapping[str, Any]  # the time, and what it was taken with; lookup ignores it
+
+
+Tables = dict[Key, dict[int, Entry]]
+
+
+class TableError(ValueError):
+    """A file is not a table that this release can read."""
+
+
+def _checkout_folder() -> Path | None:
+    root = _PACKAGE.parent
+    return root / "profiles" if (root / "pyproject.toml").is_file() and (root / "profiles").is_dir() else None
+
+
+def locations() -> list[Path]:
+    """Where tables are read from, the most trusted first. New tables go to the first."""
+    chosen = os.environ.get(VARIABLE)
+    places = [
+        Path(chosen).expanduser() if chosen else None,
+        _checkout_folder(),
+        user_folder("XDG_DATA_HOME", "~/.local/share") / "profiles",
+        _PACKAGE / "profiles",  # shipped in the wheel
+    ]
+    return list(dict.fromkeys(place for place in places if place))
+
+
+def _is_file(location: Path) -> bool:
+    return location.suffix.lower() == ".json"
+
+
+def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
+    record = kind(**fields)
+    for name, expected in get_type_hints(kind).items():
+        if type(fields[name]) is not expected:
+            raise TypeError(f"{name} is {fields[name]!r}, not of type {expected.__name__}")
+    return record
+
+
+def _parse(document: Any) -> Tables:
+    if (version := document["format"]) != FORMAT:
+        raise ValueError(f"its format is {version!r}, and this release of cute-moe reads format {FORMAT}")
+    tables: Tables = {}
+    for table in document["tables"]:
+        buckets = tables.setdefault(Key(_record(Gpu, table["gpu"]), _record(LayerShape, table["layer"])), {})
+        for bucket in table["buckets"]:
+            expect_integer("tokens", bucket["tokens"], 1)
+            tactic = Tactic(**{name: Tile(**tile) for name, tile in bucket["tactic"].items()})
+            buckets[bucket["tokens"]] = Entry(tactic, dict(bucket.get("measured", {})))
+    return tables
+
+
+def read(path: Path) -> Tables:
+    try:
+        return _parse(json.loads(path.read_bytes()))  # given bytes, `json` accepts a BOM and UTF-16
+    except KeyError as error:
+        raise TableError(f"{path} is not a usable tactic table: it lacks the field {error}") from error
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise TableError(f"{path} is not a usable tactic table: {error}") from error
+
+
+def read_all() -> dict[Key, dict[int, tuple[Entry, Path]]]:
+    """Every bucket in every location, with its file. Of two entries, the more trusted is kept."""
+    found: dict[Key, dict[int, tuple[Entry, Path]]] = {}
+    for location in locations():
+        for path in filter(os.path.exists, [location] if _is_file(location) else sorted(location.glob("*.json"))):
+            try:
+                tables = read(path)
+            except TableError as error:
+                warnings.warn(f"{error}; it is ignored", stacklevel=1)
+                continue
+            for key, buckets in tables.items():
+                for tokens, entry in buckets.items():
+                    found.setdefault(key, {}).setdefault(tokens, (entry, path))
+    return found
+
+
+def _render(tables: Tables) -> str:
+    document = {
+        "format": FORMAT,
+        "tables": [
+            {
+                "gpu": key.gpu._asdict(),
+                "layer": key.layer._asdict(),
+                "buckets": [{"tokens": n, **dataclasses.asdict(buckets[n])} for n in sorted(buckets)],
+            }
+            for key, buckets in sorted(tables.items(), key=lambda item: item[0])
+        ],
+    }
+    text = json.dumps(document, indent=2)
+    # An innermost object goes on one line, so that a bucket can be read at a glance.
+    return re.sub(r"\{\n[^{}\[\]]*\n *\}", lambda match: re.sub(r"\n *", " ", match[0]), text) + "\n"
+
+
+def path_for(key: Key, location: Path) -> Path:
+    """`location` is a folder, or a `.json` file that can hold any number of tables."""
+    if _is_file(location):
+        return location
+    gpu, layer = re.sub(r"[^a-z0-9]+", "-", key.gpu.name.lower()).removeprefix("nvidia-"), key.layer
+    experts = f"{layer.local_experts}of" * (layer.local_experts != layer.experts) + str(layer.experts)
+    return location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"
+
+
+def save(key: Key, buckets: Mapping[int, Entry], location: Path) -> Path:
+    """Merges the buckets into their file. A file that cannot be read is left, and its neighbour used."""
+    first = path_for(key, location)
+    first.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(first.with_name(".lock"), timeout=60):
+        for attempt in itertools.count(1):
+            path = first if attempt == 1 else first.with_stem(f"{first.stem}.{attempt}")
+            try:
+                tables = read(path) if path.exists() else {}
+                break
+            except TableError as error:
+                warnings.warn(f"{error}; it is left as it is, and the results go beside it", stacklevel=1)
+        tables.setdefault(key, {}).update(buckets)
+        write_atomically(path, _render(tables).encode())
+    return path

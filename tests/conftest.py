@@ -1,0 +1,22 @@
+import pytest
+
+from launch.tuning import selection, tables
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--precompile",
+        action="store_true",
+        help="with no GPU, walk through the GPU tests and put every kernel they need into the cache",
+    )
+
+
+@pytest.fixture
+def profiles(tmp_path, monkeypatch):
+    """An empty folder that is the only place where tables are looked for."""
+    folder = tmp_path / "profiles"
+    monkeypatch.setenv(tables.VARIABLE, str(folder))
+    monkeypatch.setattr(tables, "locations", lambda: [folder])
+    selection.reload_tables()
+    yield folder
+    selection.reload_tables()

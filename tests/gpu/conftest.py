@@ -1,0 +1,30 @@
+"""GPU tests skip where there is no Hopper GPU. With --precompile they run dry, to list their kernels."""
+
+import pytest
+import torch
+
+from launch.runtime import compiler
+from launch.runtime.dispatch import H100, dry_run
+from tests.gpu import support
+
+
+@pytest.fixture(scope="session")
+def wanted_kernels():
+    specs = []
+    yield specs
+    compiler.binaries(specs, H100.arch)
+
+
+@pytest.fixture(autouse=True)
+def gpu(request, monkeypatch, wanted_kernels):
+    torch.manual_seed(0)
+    if request.config.getoption("--precompile"):
+        monkeypatch.setattr(support, "DRY", True)
+        with dry_run() as specs:
+            yield
+        wanted_kernels += specs
+    elif torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        with torch.device("cuda"):
+            yield
+    else:
+        pytest.skip("needs a Hopper GPU")

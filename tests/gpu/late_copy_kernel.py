@@ -1,0 +1,16 @@
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from cute_kernels.primitives.memory import global_array
+from tests.gpu.late_copy import LateCopyParams, LateCopySpec
+
+
+@cute.kernel
+def late_copy(spec: cutlass.Constexpr[LateCopySpec], p: LateCopyParams):
+    cute.arch.griddepcontrol_launch_dependents()
+    now = Int64(cute.arch.globaltimer())
+    until = now + 3_000_000
+    while now < until:
+        now = Int64(cute.arch.globaltimer())
+    for word in range(cute.arch.thread_idx()[0], p.words, spec.threads):
+        global_array(p.target, Int32)[word] = global_array(p.source, Int32)[word]

@@ -1,0 +1,60 @@
+"""No kernel leaves its buffers. Run as a module, this is the program that the sanitizer watches."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import launch
+from launch import Router, Tactic
+from launch.tuning.space import TILES
+from tests.gpu import support
+from tests.gpu.support import FAMILIES, make_experts, make_inputs
+
+
+def run_steps(tokens, top_k, experts, tactic):
+    """Separately, so that every buffer is an allocation of its own, of the exact size."""
+    x, ids, weights = make_inputs(tokens, experts, top_k, count=6)
+    order = launch.sort_by_expert(ids, weights, experts)
+    h = launch.grouped_gemm1(x, order, experts, tactic=tactic)
+    launch.grouped_gemm2(h, order, experts, tactic=tactic)
+
+
+def exercise():
+    plain, biased = make_experts(5, 136, 88), make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True)
+    for tokens in [1, 33, 65, 129]:
+        for top_k in [1, 3]:
+            for tile in TILES:
+                run_steps(tokens, top_k, plain, Tactic(gemm1=tile, gemm2=tile))
+            for tactic in FAMILIES:
+                run_steps(tokens, top_k, biased, tactic)
+    router = Router(3, scoring="sigmoid", bias=torch.randn(5))
+    for tokens in [1, 33, 1001]:
+        x, logits = torch.randn(136, tokens).bfloat16().T, torch.randn(tokens, 5)
+        launch.route(logits, router)
+        launch.fused_moe(x, logits, plain, router, shared=x, out=x, tactic=FAMILIES[0])
+    nonsense = torch.tensor([-5, 2**31 - 1, 7, -(2**31), 90, 3], dtype=torch.int32)
+    h = launch.grouped_gemm1(torch.randn(33, 136).bfloat16(), nonsense, plain, tactic=FAMILIES[0])
+    launch.grouped_gemm2(h, nonsense, plain, tactic=FAMILIES[0])
+
+
+def test_memcheck_is_clean():
+    exercise()
+    support.stop_if_dry()
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    watch = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--kernel-name", "kns=kernel_cutlass"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = [*watch, sys.executable, "-m", __name__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
+    assert "ERROR SUMMARY: 0 errors" in result.stdout
+
+
+if __name__ == "__main__":
+    with torch.device("cuda"):
+        exercise()
+    torch.cuda.synchronize()
