@@ -29,7 +29,8 @@ class Experts:
         limit: Clamps the gate from above, and up from both sides. 7 by default for "swiglu_oai".
         weight_on_input: The routing weight scales an expert's input, not its output.
         expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
-        expert_mask: The same as flags: `w13` holds the flagged experts, in order. Read once, here.
+        expert_mask: The same as flags: `w13` holds the flagged experts, in order. It is read
+            once, here, which waits for the device.
     """
 
     w13: Tensor
@@ -50,7 +51,8 @@ class Experts:
         check_weights(operands_of(self._tensors), self._options)
 
     def __repr__(self) -> str:
-        return f"Experts(w13={list(self.w13.shape)}, w2={list(self.w2.shape)}, {self.w2.dtype}, {self.activation})"
+        shapes = f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}"
+        return f"Experts({shapes}, {self.w2.dtype}, {self.activation})"
 
     @cached_property
     def _options(self) -> ExpertOptions:
@@ -70,6 +72,8 @@ class Experts:
         given = operands_of({"w2": self.w2, "expert_mask": self.expert_mask})
         given["expert_mask"].expect({"all experts": None}, [torch.bool, torch.uint8, *INTEGERS])
         held = self.expert_mask != 0
+        if not held.is_meta and (count := int(held.sum())) != len(self.w2):
+            raise ValueError(f"expert_mask flags {count} experts, but w2 holds {len(self.w2)}")
         return torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
 
 
@@ -87,7 +91,9 @@ def shard_experts(experts: Experts, rank: int, world_size: int) -> Experts:
     halves = 2 if experts.gated and experts.layout != "interleaved" else 1
 
     def cut(tensor: Tensor, dim: int, parts: int) -> Tensor:
-        return torch.cat([part.chunk(world_size, dim)[rank] for part in tensor.detach().chunk(parts, dim)], dim)
+        return torch.cat(
+            [part.chunk(world_size, dim)[rank] for part in tensor.detach().chunk(parts, dim)], dim
+        )
 
     return dataclasses.replace(
         experts,

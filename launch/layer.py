@@ -45,7 +45,9 @@ def fused_moe(
         "workspace": workspace,
         **experts._tensors,
     }
-    return execute(plan_layer, tensors, experts._options, router._options, selection.given_or_best(tactic))["out"]
+    return execute(plan_layer, tensors, experts._options, router._options, selection.given_or_best(tactic))[
+        "out"
+    ]
 
 
 def fused_experts(

@@ -6,7 +6,7 @@ It synchronises with the host, and the library never calls it in place of a kern
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ _SCORINGS = {
     "sigmoid": torch.sigmoid,
     "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
 }
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
@@ -94,7 +94,9 @@ def _groups(order: SortedRows | Tensor) -> Iterator[tuple[int, slice]]:
 
 
 def _linear(x: Tensor, weights: Tensor, bias: Tensor | None, expert: int) -> Tensor:
-    return functional.linear(x, weights[expert].to(x.dtype), None if bias is None else bias[expert].to(x.dtype))
+    return functional.linear(
+        x, weights[expert].to(x.dtype), None if bias is None else bias[expert].to(x.dtype)
+    )
 
 
 def _activate(z: Tensor, experts: Experts) -> Tensor:
@@ -109,7 +111,9 @@ def _activate(z: Tensor, experts: Experts) -> Tensor:
     return function(gate) * (up + 1 if experts.activation == "swiglu_oai" else up)
 
 
-def grouped_gemm1(x: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None) -> Tensor:
+def grouped_gemm1(
+    x: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None
+) -> Tensor:
     wide = _widen(x)
     h = wide.new_zeros(len(order.token_of_row if isinstance(order, SortedRows) else x), experts.w2.shape[2])
     for expert, rows in _groups(order):
@@ -121,10 +125,17 @@ def grouped_gemm1(x: Tensor, order: SortedRows | Tensor, experts: Experts, *, ou
 
 
 def grouped_gemm2(
-    h: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None, shared: Tensor | None = None
+    h: Tensor,
+    order: SortedRows | Tensor,
+    experts: Experts,
+    *,
+    out: Tensor | None = None,
+    shared: Tensor | None = None,
 ) -> Tensor:
     wide = _widen(h)
-    result = wide.new_zeros(len(order.row_of_slot if isinstance(order, SortedRows) else h), experts.w2.shape[1])
+    result = wide.new_zeros(
+        len(order.row_of_slot if isinstance(order, SortedRows) else h), experts.w2.shape[1]
+    )
     for expert, rows in _groups(order):
         y = _linear(wide[rows], experts.w2, experts.b2, expert)
         if not isinstance(order, SortedRows):

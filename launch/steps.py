@@ -29,7 +29,12 @@ def sort_by_expert(
 ) -> SortedRows:
     """Groups the choices by expert. The arguments are those of `fused_experts`."""
     expect_type("experts", experts, Experts)
-    tensors = {"topk_ids": topk_ids, "topk_weights": topk_weights, "num_tokens": num_tokens, **experts._tensors}
+    tensors = {
+        "topk_ids": topk_ids,
+        "topk_weights": topk_weights,
+        "num_tokens": num_tokens,
+        **experts._tensors,
+    }
     results = execute(plan_sort, tensors, experts._options)
     return SortedRows(*(results[name] for name in SortedRows._fields))
 
@@ -40,7 +45,12 @@ def _inputs(order: SortedRows | Tensor, experts: Experts) -> dict[str, Tensor]:
 
 
 def grouped_gemm1(
-    x: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None, tactic: Tactic | None = None
+    x: Tensor,
+    order: SortedRows | Tensor,
+    experts: Experts,
+    *,
+    out: Tensor | None = None,
+    tactic: Tactic | None = None,
 ) -> Tensor:
     """Returns h, `[rows, I]`: each row's product with `w13`, after the bias and the activation.
 

@@ -1,6 +1,10 @@
 import pytest
+from hypothesis import settings
 
 from launch.tuning import selection, tables
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

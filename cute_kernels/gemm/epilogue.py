@@ -124,9 +124,9 @@ class Epilogue(Invariant):
         for token in range(0, count, TOKEN_STEP):
             lower, upper = (self._finish(operands, sums, (first + token) // 8 + i) for i in range(2))
             for mma in range(self.spec.mmas):
-                for half, words in enumerate(zip(lower[mma], upper[mma], strict=True)):
+                for half, pair in enumerate(zip(lower[mma], upper[mma], strict=True)):
                     offset = self._staged(self.thread & 15, self._vector_of(mma, half))
-                    memory.store_transposed(buffer + offset + token * 2 * self.columns, *words)
+                    memory.store_transposed(buffer + offset + token * 2 * self.columns, *pair)
         self._sync()
 
         own_token, vector = divide(self.thread, self.columns // VECTOR)

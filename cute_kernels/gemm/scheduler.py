@@ -5,6 +5,7 @@ then by band of token tiles, then by block of columns, then by token tile, so th
 the same time share their operands through L2. Block b takes work b, b + blocks, ...
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import cutlass
@@ -42,8 +43,7 @@ class Scheduler(Invariant):
         offsets = [load_word_from_l2(p.offsets + 4 * Int64(cutlass.min(e, p.experts))) for e in experts]
         offsets = [cutlass.max(0, cutlass.min(offset, p.rows)) for offset in offsets]
         tiles = [
-            divide_up(cutlass.max(0, end - start), self.spec.tile.tokens)
-            for start, end in zip(offsets, offsets[1:], strict=False)
+            divide_up(cutlass.max(0, end - start), self.spec.tile.tokens) for start, end in pairwise(offsets)
         ]
         tile = sum_of_lower_lanes(sum(tiles))
         # A lane's last entry is also the next lane's first, and both write the same values.

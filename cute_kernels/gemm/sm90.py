@@ -16,6 +16,7 @@ from cute_kernels.gemm.epilogue import FIRST_BARRIER, Epilogue, zero_skipped_row
 from cute_kernels.primitives import pipeline, tma
 from cute_kernels.primitives.memory import DTYPES, shared_array
 from cute_kernels.primitives.pipeline import Position
+from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.warp import warp_index
 from cute_kernels.specs.gemm import (
     MMA_CHANNELS,
@@ -85,7 +86,9 @@ def _mainloop(c: Context, group: Int32, sums: cute.Tensor, width: int, at: Posit
 
 
 @cute.jit
-def _fitted_mainloop(c: Context, group: Int32, sums: cute.Tensor, widths: range, rows: Int32, at: Position) -> None:
+def _fitted_mainloop(
+    c: Context, group: Int32, sums: cute.Tensor, widths: range, rows: Int32, at: Position
+) -> None:
     """A WGMMA's width is part of its opcode: bisect to the narrowest mainloop that holds the rows."""
     half = len(widths) // 2
     if cutlass.const_expr(half == 0):
@@ -128,6 +131,7 @@ def grouped_gemm(
     tokens: cutlass.GridConstant[TensorMap],
     p: GemmParams,
 ) -> None:
+    keep_parameters(p, weights, tokens)
     c = Context(spec, p)
     thread, warp = cute.arch.thread_idx()[0], warp_index()
     if warp == 1:

@@ -11,3 +11,9 @@ def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
     code = re.sub(r"\bin(\d+)\b", r"{$r\1}", code)
     code = re.sub(r"\bout(\d+)\b", r"{$w\1}", code)
     return cute.arch.inline_ptx(code, write_only_types=list(returns), read_only_args=list(inputs))
+
+
+def keep_parameters(params: tuple[Any, ...], *tensor_maps: Any) -> None:
+    """Every kernel starts with this: the DSL drops unused parameters, which would shift the rest."""
+    for value in [*(tensor_map.get_ptr().toint() for tensor_map in tensor_maps), *params]:
+        ptx("/* parameter in0 */", value)

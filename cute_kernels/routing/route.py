@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels.numerics.scores import scoring_function
 from cute_kernels.numerics.topk import EXCLUDED, sum_of_best_two, to_key, top_k
 from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, select
 from cute_kernels.primitives.warp import reduce_int, sum_float, warp_index
 from cute_kernels.specs.routing import RouteParams, RouteSpec, RoutingRule, SortParams
@@ -68,6 +69,7 @@ def route_token(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) ->
 
 @cute.kernel
 def route(spec: cutlass.Constexpr[RouteSpec], p: RouteParams) -> None:
+    keep_parameters(p)
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     token = cute.arch.block_idx()[0] * (spec.threads // 32) + warp_index()

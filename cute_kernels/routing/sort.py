@@ -9,6 +9,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import lanes_with_same, reduce_int, sum_of_lower_lanes, warp_index
 from cute_kernels.routing.route import route_token
@@ -107,6 +108,7 @@ def _place(spec: SortSpec, p: SortParams, cursors: cute.Pointer, first: Int32, e
 
 @cute.kernel
 def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
+    keep_parameters(p)
     cute.arch.griddepcontrol_launch_dependents()
     thread, block, warp = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], warp_index()
     cursors = memory.shared_array(memory.shared_base(), Int32)

@@ -4,11 +4,13 @@ import cutlass
 from cutlass import Int16, Int64, cute
 
 from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.specs.rows import CopyParams, CopySpec
 
 
 @cute.kernel
 def copy(spec: cutlass.Constexpr[CopySpec], p: CopyParams) -> None:
+    keep_parameters(p)
     cute.arch.griddepcontrol_launch_dependents()
     row = Int64(cute.arch.block_idx()[0])
     source = global_array(p.source, Int16) + row * p.source_row_stride

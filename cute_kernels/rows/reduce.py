@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Int32, Int64, cute
 
 from cute_kernels.primitives.memory import Vector, load_vector, load_word_from_l2, store_vector
+from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up, pack, unpack
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.rows import ReduceParams, ReduceSpec
@@ -27,6 +28,7 @@ def _sum_rows(spec: ReduceSpec, p: ReduceParams, token: Int64, rows: list[Int32]
 @cute.kernel
 def reduce(spec: cutlass.Constexpr[ReduceSpec], p: ReduceParams) -> None:
     """Follows the GEMM that writes `rows`, which starts only once `row_of_slot` is final."""
+    keep_parameters(p)
     cute.arch.griddepcontrol_launch_dependents()
     token, part = divide(cute.arch.block_idx()[0], divide_up(p.columns, spec.threads * VECTOR))
     column = (part * spec.threads + cute.arch.thread_idx()[0]) * VECTOR

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from cute_kernels.specs.gemm import GemmSpec
 from launch.planning import gemms, routing
 from launch.planning.operand import Operands
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
@@ -18,8 +17,7 @@ Chooser = Callable[[Gpu, LayerShape, int], Tactic]
 
 
 def _tactic(choice: Tactic | Chooser, gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
-    if gpu.arch not in GemmSpec.architectures:
-        raise RuntimeError(f"{gpu.name} is {gpu.arch}; the grouped GEMMs run on sm_90a (Hopper) only")
+    gpu.expect_hopper()
     return choice if isinstance(choice, Tactic) else choice(gpu, shape, tokens)
 
 
@@ -33,7 +31,9 @@ def _check_workspace(plan: Plan, operands: Operands) -> None:
     if WORKSPACE in operands:
         given = operands[WORKSPACE].expect({"bytes": None}, [torch.uint8, torch.int8]).expect_dense_last()
         if given.misalignment:
-            raise ValueError(f"workspace starts {given.misalignment} bytes past a multiple of 16; it must start on one")
+            raise ValueError(
+                f"workspace starts {given.misalignment} bytes past a multiple of 16; it must start on one"
+            )
         if given.shape[0] < plan.scratch_bytes():
             raise ValueError(
                 f"workspace has {given.shape[0]} bytes, but this call needs {plan.scratch_bytes()}; "
@@ -48,7 +48,11 @@ def plan_route(gpu: Gpu, operands: Operands, router: RouterOptions) -> Plan:
 
 
 def plan_layer(
-    gpu: Gpu, operands: Operands, options: ExpertOptions, router: RouterOptions | None, choice: Tactic | Chooser
+    gpu: Gpu,
+    operands: Operands,
+    options: ExpertOptions,
+    router: RouterOptions | None,
+    choice: Tactic | Chooser,
 ) -> Plan:
     """`fused_moe` with a router, and `fused_experts` without."""
     dtype = operands["w2"].dtype
@@ -77,8 +81,17 @@ def plan_layer(
 def most_scratch(shape: LayerShape, tokens: int) -> int:
     """At least the workspace of every plan, for up to this many tokens."""
     rows, plan = routing.count_slots(tokens, shape.top_k), Plan()
-    bins, blocks = shape.local_experts + 1, max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True))
-    for size in [4 * bins, 4 * bins * blocks, *[4 * rows] * 5, 2 * rows * shape.intermediate, 2 * rows * shape.hidden]:
+    bins, blocks = (
+        shape.local_experts + 1,
+        max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True)),
+    )
+    for size in [
+        4 * bins,
+        4 * bins * blocks,
+        *[4 * rows] * 5,
+        2 * rows * shape.intermediate,
+        2 * rows * shape.hidden,
+    ]:
         plan.scratch(size)
     return plan.scratch_bytes()
 

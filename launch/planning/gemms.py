@@ -57,7 +57,14 @@ def _launch(
 
 
 def add_gemm1(
-    plan: Plan, gpu: Gpu, operands: Operands, options: ExpertOptions, tile: Tile, order: Sorted, x: Rows, h: Rows
+    plan: Plan,
+    gpu: Gpu,
+    operands: Operands,
+    options: ExpertOptions,
+    tile: Tile,
+    order: Sorted,
+    x: Rows,
+    h: Rows,
 ) -> None:
     w13 = operands["w13"]
     spec = GemmSpec(
@@ -70,7 +77,9 @@ def add_gemm1(
         weighting="before_bias" if order.weight_of_row and options.weight_on_input else None,
     )
     pairs = options.pair_strides(w13.shape[1] // 2) if options.gated else None
-    plan.launches.append(_launch(spec, gpu, w13, operands.get("b13"), order, x, h, pairs, options.limit or 0.0))
+    plan.launches.append(
+        _launch(spec, gpu, w13, operands.get("b13"), order, x, h, pairs, options.limit or 0.0)
+    )
 
 
 def add_gemm2(
@@ -122,5 +131,7 @@ def add_reduced_gemm2(
     add_gemm2(plan, gpu, operands, options, tile, order, h, rows)
     spec = ReduceSpec(w2.dtype_name, top_k, shared is not None)
     shared_base, shared_pitch = shared or (0, 0)
-    params = ReduceParams(rows.base, order.row_of_slot, shared_base, shared_pitch, out.base, out.pitch, hidden)
+    params = ReduceParams(
+        rows.base, order.row_of_slot, shared_base, shared_pitch, out.base, out.pitch, hidden
+    )
     plan.launches.append(Launch(spec, order.rows // top_k * ceil_div(hidden, spec.threads * VECTOR), params))

@@ -59,7 +59,9 @@ class RouterOptions(NamedTuple):
         expect_integer("the number of experts in logits", experts, 1, MAX_EXPERTS)
         size, remainder = divmod(experts, self.groups)
         if self.groups > 1 and (remainder or size < 2):
-            raise ValueError(f"groups={self.groups} must split {experts} experts into equal groups of 2 or more")
+            raise ValueError(
+                f"groups={self.groups} must split {experts} experts into equal groups of 2 or more"
+            )
         if self.top_k > size * self.top_groups:
             raise ValueError(f"top_k={self.top_k}, but only {size * self.top_groups} experts can be chosen")
 
@@ -119,7 +121,10 @@ def _route_params(operands: Operands, router: RouterOptions, ids: Ref, weights: 
 def add_route(plan: Plan, operands: Operands, router: RouterOptions) -> None:
     spec = RouteSpec(check_logits(operands, router))
     shape = (operands["logits"].shape[0], router.top_k)
-    ids, weights = plan.output("topk_ids", shape, torch.int32), plan.output("topk_weights", shape, torch.float32)
+    ids, weights = (
+        plan.output("topk_ids", shape, torch.int32),
+        plan.output("topk_weights", shape, torch.float32),
+    )
     blocks = ceil_div(shape[0], spec.threads // 32)
     plan.launches.append(Launch(spec, blocks, _route_params(operands, router, ids, weights)))
 
@@ -143,7 +148,9 @@ def add_sort(
         dtypes, strides = (ids.dtype_name, weights.dtype_name), (*ids.strides, *weights.strides)
     else:
         rule = check_logits(operands, router, tokens, shape.experts)
-        choices = _route_params(operands, router, plan.scratch(4 * result.rows), plan.scratch(4 * result.rows))
+        choices = _route_params(
+            operands, router, plan.scratch(4 * result.rows), plan.scratch(4 * result.rows)
+        )
         dtypes, strides = ("int32", "float32"), (top_k, 1, top_k, 1)
     if "num_tokens" in operands:
         count = operands["num_tokens"]
@@ -180,5 +187,8 @@ def add_sort(
     )
     phases = [spec]
     if blocks > 1:
-        phases = [dataclasses.replace(spec, phase="count"), dataclasses.replace(spec, phase="place", rule=None)]
+        phases = [
+            dataclasses.replace(spec, phase="count"),
+            dataclasses.replace(spec, phase="place", rule=None),
+        ]
     plan.launches += [Launch(phase, blocks, params) for phase in phases]

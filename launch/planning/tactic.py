@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cute_kernels.specs.gemm import Tile
+from cute_kernels.specs.gemm import GemmSpec, Tile
 from launch.planning.operand import expect_type
 
 
@@ -26,6 +26,10 @@ class Gpu(NamedTuple):
     name: str
     arch: str
     sms: int
+
+    def expect_hopper(self) -> None:
+        if self.arch not in GemmSpec.architectures:
+            raise RuntimeError(f"{self.name} is {self.arch[:-1]}; cute-moe needs a Hopper GPU (sm_90)")
 
 
 class LayerShape(NamedTuple):

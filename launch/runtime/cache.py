@@ -55,7 +55,12 @@ def read(spec: KernelSpec, arch: str) -> Binary | None:
 
 
 def write(spec: KernelSpec, arch: str, binary: Binary) -> None:
-    facts = {"spec": repr(spec), "symbol": binary.symbol, "dsl_version": binary.dsl_version, "sha256": _checksum(binary)}
+    facts = {
+        "spec": repr(spec),
+        "symbol": binary.symbol,
+        "dsl_version": binary.dsl_version,
+        "sha256": _checksum(binary),
+    }
     try:
         write_atomically(entry_path(spec, arch), json.dumps(facts).encode() + b"\n" + binary.cubin)
     except OSError as error:

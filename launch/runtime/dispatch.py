@@ -52,10 +52,12 @@ def gpu_of(operands: Operands) -> Gpu:
         raise TypeError("every tensor argument is None")
     first = next(iter(operands.values()))
     if first.device.type != "cuda":
-        raise ValueError(f"{first.name} is on {first.device}; it must be on a GPU (launch.reference runs anywhere)")
+        raise ValueError(
+            f"{first.name} is on {first.device}; it must be on a GPU (launch.reference runs anywhere)"
+        )
     gpu = driver.device(first.device.index).gpu
     if gpu.arch not in ARCHITECTURES:
-        raise RuntimeError(f"{gpu.name} is {gpu.arch[:-1]}; cute-moe needs a Hopper GPU (sm_90)")
+        gpu.expect_hopper()
     return gpu
 
 
@@ -69,7 +71,9 @@ def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashab
     if state := _dry_run.get():
         state.specs.extend(launch.spec for launch in launches)
         return _Prepared(allocations, device, workspace_bytes, lambda addresses: None)
-    return _Prepared(allocations, device, workspace_bytes, Program(driver.device(device.index), launches).launch)
+    return _Prepared(
+        allocations, device, workspace_bytes, Program(driver.device(device.index), launches).launch
+    )
 
 
 _prepare_once = functools.lru_cache(maxsize=4096)(_prepare)

@@ -18,7 +18,6 @@ from launch.runtime.cache import Binary
 from launch.runtime.frame import TENSOR_MAP_BYTES
 
 
-
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, if it has one."""
     if result[0]:
@@ -29,6 +28,12 @@ def checked(result: tuple[Any, ...]) -> Any:
 def describe_gpu(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     return Gpu(properties.name, f"sm_{properties.major}{properties.minor}a", properties.multi_processor_count)
+
+
+def current_hopper() -> Gpu:
+    gpu = describe_gpu(torch.cuda.current_device())
+    gpu.expect_hopper()
+    return gpu
 
 
 class Device:
@@ -68,7 +73,9 @@ def _load(spec: KernelSpec, binary: Binary) -> Any:
     expected = [TENSOR_MAP_BYTES] * spec.tensor_maps + [struct.calcsize(c) for c in param_codes(spec.params)]
     answers = [cu.cuFuncGetParamInfo(function, i) for i in range(len(expected))]
     if (sizes := [size for error, _, size in answers if not error]) != expected:
-        raise RuntimeError(f"DSL {binary.dsl_version} gave {spec} parameters of {sizes} bytes, not {expected}")
+        raise RuntimeError(
+            f"DSL {binary.dsl_version} gave {spec} parameters of {sizes} bytes, not {expected}"
+        )
     return function
 
 

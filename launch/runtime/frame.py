@@ -20,7 +20,9 @@ class Frame:
         self._encode = encode
         maps = list(dict.fromkeys(m for launch in launches for m in launch.maps))
         self._maps = [(layout, tensor, offset) for (tensor, offset), layout in maps]
-        self._refs = list(dict.fromkeys(v for launch in launches for v in launch.params if isinstance(v, Ref)))
+        self._refs = list(
+            dict.fromkeys(v for launch in launches for v in launch.params if isinstance(v, Ref))
+        )
         self._variable = struct.Struct(f"{TENSOR_MAP_BYTES}s" * len(maps) + "Q" * len(self._refs))
         constants = sum(len(launch.params) for launch in launches)
         self._buffer = ctypes.create_string_buffer(self._variable.size + _CELL * constants)

@@ -8,15 +8,16 @@ import traceback
 
 
 def main() -> None:
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the work prints must stay out of the replies
     sys.path[:] = pickle.load(requests)
     while requests.peek(1):
         try:
             function, arguments = pickle.load(requests)
             reply = (True, pkgutil.resolve_name(function)(*arguments))
-        except Exception:
-            reply = (False, traceback.format_exc())
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            reply = (False, (cause, traceback.format_exc()))
         pickle.dump(reply, replies)
         replies.flush()
 

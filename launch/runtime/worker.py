@@ -16,7 +16,11 @@ from typing import Any
 
 
 class WorkerError(RuntimeError):
-    """A call raised, crashed or ran out of time. The last line of the message says which."""
+    """A call raised, crashed or ran out of time."""
+
+    def __init__(self, cause: str, details: str = "") -> None:
+        super().__init__(f"{cause}\n{details}".strip())
+        self.cause = cause
 
 
 class Worker:
@@ -62,9 +66,9 @@ class Worker:
             status = self._process.wait()
             self._log.seek(0)
             printed = self._log.read()[-2000:].decode(errors="replace")
-            raise WorkerError(f"{printed}\nthe worker process ended with status {status}") from None
+            raise WorkerError(f"the worker process ended with status {status}", printed) from None
         if not succeeded:
-            raise WorkerError(result.strip())
+            raise WorkerError(*result)
         return result
 
     def _start(self) -> None:

@@ -1,5 +1,94 @@
-from cute_kernels.specs.gemm import Tile
-def rank_tiles(gpu, shape, tokens):
-    per = tokens*shape.top_k/shape.experts
-    t = Tile(tokens=16,channels=64,depth=128) if per<=4 else Tile(tokens=64,channels=128) if per <= 32 else Tile(tokens=128,channels=256,schedule="cooperative")
-    return [t],[t]
+"""Estimates a grouped GEMM's time, to rank tiles without running them.
+
+A GEMM takes about the longer of two times: that of its bytes through device memory, and that of
+the busiest SM's tiles. The constants were fitted to measured layers; only the order matters.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cute_kernels.specs.base import ceil_div, round_up
+from cute_kernels.specs.gemm import MMA_CHANNELS, TOKEN_STEP, GemmSpec, Tile
+from launch.planning.tactic import Gpu, LayerShape
+from launch.tuning.load import popularity
+from launch.tuning.space import TILES
+
+_LOAD_CLASSES = 16
+
+
+class Constants(NamedTuple):
+    """Times are in cycles of an SM."""
+
+    memory_rate: float = 2200.0  # bytes a cycle, for the whole GPU
+    feed_rate: float = 55.0  # bytes a cycle into one SM
+    gather_cost: float = 1.2  # of a gathered byte, relative to one loaded by TMA
+    latency: float = 1300.0  # of a load
+    step_overhead: float = 150.0  # of a stage, for one warpgroup
+    tile_overhead: float = 600.0
+    epilogue_rate: float = 12.0  # sums a cycle, for one warpgroup
+    sharpness: float = 4.0  # of the switch between two limits; infinity would be `max`
+    tail: float = 0.5  # of a tile, lost at the end
+
+
+FITTED = Constants()
+
+
+def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]:
+    """Rows of an expert that is hit, and how many local experts are expected to have that many."""
+    classes = min(_LOAD_CLASSES, shape.experts)
+    for relative in popularity(classes):
+        chance = min(1.0, relative * shape.top_k / shape.experts)
+        hit = 1 - (1 - chance) ** tokens
+        mean, spread = tokens * chance / hit, hit * math.sqrt(tokens * chance * (1 - chance))
+        for rows in (mean - spread, mean + spread):
+            yield max(1, round(rows)), hit * shape.local_experts / classes / 2
+
+
+def estimate(
+    gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int, spec: GemmSpec, c: Constants = FITTED
+) -> float:
+    """Cycles of a GEMM whose experts have `channels` rows of `depth` weights."""
+
+    def slower(*times: float) -> float:
+        return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
+
+    tile = spec.tile
+    steps, column_blocks = ceil_div(depth, tile.depth), ceil_div(channels, tile.channels)
+    tiles = shared_time = own_time = traffic = 0.0
+    for rows, experts in loads:
+        token_tiles = ceil_div(rows, tile.tokens)
+        width = round_up(rows, TOKEN_STEP) / token_tiles
+        mma = tile.channels / MMA_CHANNELS * tile.depth / 16 * max(width / 2, 16 + width / 4)
+        fed = 2 * tile.depth * (tile.channels + rows / token_tiles * (c.gather_cost if spec.gather else 1))
+        step = slower(mma, fed / c.feed_rate)
+        mainloop = steps * slower(
+            step, c.latency / (spec.stages - 1), c.step_overhead + mma / spec.sharers / 2
+        )
+        epilogue = c.tile_overhead + width * tile.channels / spec.sharers / c.epilogue_rate
+        count = experts * token_tiles * column_blocks
+        tiles += count
+        shared_time += count * steps * step  # what two blocks on one SM cannot overlap
+        own_time += count * (
+            slower(mainloop, epilogue) if tile.schedule == "pingpong" else mainloop + epilogue
+        )
+        traffic += 2 * experts * (channels * depth + rows * (depth + channels))
+
+    def waves(slots: int) -> float:
+        return slower(1.0, tiles / slots + c.tail * min(1.0, tiles / slots) ** c.sharpness)
+
+    busiest = max(own_time * waves(gpu.sms * tile.blocks_per_sm), shared_time * waves(gpu.sms)) / tiles
+    return slower(busiest, traffic / c.memory_rate)
+
+
+@functools.lru_cache(maxsize=1024)
+def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], list[Tile]]:
+    """All tiles, fastest first, for GEMM1 and for GEMM2."""
+    loads = list(_expert_loads(shape, tokens))
+
+    def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
+        specs = [GemmSpec(tile, shape.dtype, 256, gather=gather) for tile in TILES]
+        return [s.tile for s in sorted(specs, key=lambda spec: estimate(gpu, loads, channels, depth, spec))]
+
+    return rank(shape.w13_rows, shape.hidden, True), rank(shape.hidden, shape.intermediate, False)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,8 @@ class Model:
         local, rows = self.experts // self.ep, self.intermediate * (2 if self.gated else 1)
 
         def normal(*size: int) -> torch.Tensor:
-            return torch.empty(size, dtype=getattr(torch, self.dtype), device=device).normal_(std=size[-1] ** -0.5)
+            tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)
+            return tensor if tensor.is_meta else tensor.normal_(std=size[-1] ** -0.5)
 
         held = [*range(local), *[-1] * (self.experts - local)]
         return Experts(
@@ -93,7 +93,9 @@ PRESETS = {
     "qwen3-235b-a22b": Model(128, 8, 4096, 1536),
     "qwen3-next": Model(512, 10, 2048, 512),
     "deepseek-v3": Model(256, 8, 7168, 2048, groups=8, top_groups=4, scale=2.5, **_SIGMOID),
-    "deepseek-v4-flash": Model(256, 6, 4096, 2048, "sqrt_softplus", selection_bias=True, scale=1.5, limit=10.0),
+    "deepseek-v4-flash": Model(
+        256, 6, 4096, 2048, "sqrt_softplus", selection_bias=True, scale=1.5, limit=10.0
+    ),
     "kimi-k2": Model(384, 8, 7168, 2048, scale=2.827, **_SIGMOID),
     "glm-5": Model(256, 8, 6144, 2048, scale=2.5, **_SIGMOID),
     "gpt-oss-120b": Model(128, 4, 2880, 2880, **_GPT_OSS),
@@ -132,7 +134,9 @@ _CONFIG_SPELLINGS = {
 }
 
 
-def _from_config(config: Mapping[str, Any]) -> Model:
+def _from_config(config: object) -> Model:
+    if not isinstance(config, dict):
+        raise ValueError("it does not hold a JSON object")
     config = {**config, **(config.get("text_config") or {})}
     fields: dict[str, Any] = {}
     for field, names in _CONFIG_NAMES.items():
@@ -148,7 +152,9 @@ def _from_config(config: Mapping[str, Any]) -> Model:
     for family, implied in _FAMILIES.items():
         if str(config.get("model_type")).startswith(family):
             fields |= implied
-    return Model(**fields, dtype=_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "bfloat16"))
+    return Model(
+        **fields, dtype=_DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "bfloat16")
+    )
 
 
 def _check(model: Model) -> None:
@@ -193,4 +199,6 @@ def resolve(
         raise ValueError(f"tp={tp} must split I={model.intermediate} into equal multiples of {VECTOR}")
     if model.experts % ep:
         raise ValueError(f"ep={ep} must divide the {model.experts} experts")
-    return dataclasses.replace(model, intermediate=model.intermediate // tp, ep=ep, dtype=_DTYPES[dtype or model.dtype])
+    return dataclasses.replace(
+        model, intermediate=model.intermediate // tp, ep=ep, dtype=_DTYPES[dtype or model.dtype]
+    )

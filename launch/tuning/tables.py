@@ -98,7 +98,9 @@ def read_all() -> dict[Key, dict[int, tuple[Entry, Path]]]:
     """Every bucket in every location, with its file. Of two entries, the more trusted is kept."""
     found: dict[Key, dict[int, tuple[Entry, Path]]] = {}
     for location in locations():
-        for path in filter(os.path.exists, [location] if _is_file(location) else sorted(location.glob("*.json"))):
+        for path in filter(
+            os.path.exists, [location] if _is_file(location) else sorted(location.glob("*.json"))
+        ):
             try:
                 tables = read(path)
             except TableError as error:
@@ -133,7 +135,9 @@ def path_for(key: Key, location: Path) -> Path:
         return location
     gpu, layer = re.sub(r"[^a-z0-9]+", "-", key.gpu.name.lower()).removeprefix("nvidia-"), key.layer
     experts = f"{layer.local_experts}of" * (layer.local_experts != layer.experts) + str(layer.experts)
-    return location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"
+    return (
+        location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"
+    )
 
 
 def save(key: Key, buckets: Mapping[int, Entry], location: Path) -> Path:

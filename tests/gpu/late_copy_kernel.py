@@ -2,11 +2,13 @@ import cutlass
 from cutlass import Int32, Int64, cute
 
 from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.ptx import keep_parameters
 from tests.gpu.late_copy import LateCopyParams, LateCopySpec
 
 
 @cute.kernel
 def late_copy(spec: cutlass.Constexpr[LateCopySpec], p: LateCopyParams):
+    keep_parameters(p)
     cute.arch.griddepcontrol_launch_dependents()
     now = Int64(cute.arch.globaltimer())
     until = now + 3_000_000

@@ -63,7 +63,9 @@ def poison(*shape, dtype=torch.uint8):
 def run_poisoned(x, ids, weights, experts, **options):
     """`fused_experts`, with NaN in all of the output and the scratch beforehand."""
     workspace = poison(workspace_size(len(x), experts, ids.shape[1]))
-    return fused_experts(x, ids, weights, experts, out=poison(*x.shape, dtype=x.dtype), workspace=workspace, **options)
+    return fused_experts(
+        x, ids, weights, experts, out=poison(*x.shape, dtype=x.dtype), workspace=workspace, **options
+    )
 
 
 def assert_same(actual, expected):

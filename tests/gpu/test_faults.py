@@ -25,7 +25,10 @@ from tests.gpu.support import (
 
 
 def run_toy(ids, weights, experts, tokens=1):
-    ids, weights = torch.tensor(ids, dtype=torch.int32).repeat(tokens, 1), torch.tensor(weights).repeat(tokens, 1)
+    ids, weights = (
+        torch.tensor(ids, dtype=torch.int32).repeat(tokens, 1),
+        torch.tensor(weights).repeat(tokens, 1),
+    )
     return run_poisoned(torch.ones(len(ids), 128).bfloat16(), ids, weights, experts, tactic=SMALL)
 
 
@@ -38,7 +41,9 @@ def test_ids_out_of_range_are_skipped_whatever_their_weight():
     nan = math.nan
     actual = run_toy([[0, -1], [-1, -1], [4, 2]], [[0.5, nan], [nan, nan], [nan, 0.5]], toy_experts())
     assert_near(actual, [[0.3655], [0.0], [1.0966]], rtol=8e-3)
-    assert_near(run_toy([[-1], [0], [4]], [[nan], [0.5], [nan]], toy_experts()), [[0.0], [0.3655], [0.0]], rtol=8e-3)
+    assert_near(
+        run_toy([[-1], [0], [4]], [[nan], [0.5], [nan]], toy_experts()), [[0.0], [0.3655], [0.0]], rtol=8e-3
+    )
 
 
 @pytest.mark.parametrize("ids", [[2, 3], [3]])
@@ -57,7 +62,11 @@ def test_gate_and_up_are_not_swapped():
 def test_the_weight_goes_on_the_side_asked_for(weight_on_input, expected):
     x, logits = torch.ones(1, 128).bfloat16(), torch.tensor([[0.0, -1, -1, -1]])
     router = Router(1, scoring="sigmoid", renormalize=False)
-    assert_near(fused_moe(x, logits, toy_experts(weight_on_input=weight_on_input), router, tactic=SMALL), expected, 8e-3)
+    assert_near(
+        fused_moe(x, logits, toy_experts(weight_on_input=weight_on_input), router, tactic=SMALL),
+        expected,
+        8e-3,
+    )
 
 
 def test_no_tokens_then_some():
@@ -87,8 +96,14 @@ def test_nan_in_an_unchosen_expert_reaches_nothing():
 def test_side_dtypes_change_nothing():
     experts = make_experts()
     x, ids, _ = make_inputs(40, experts)
-    logits, weights = torch.randint(-32, 32, (40, 4)) / 8, torch.randint(1, 32, (40, 2)) / 32  # exact in all types
-    routed, given = fused_moe(x, logits, experts, Router(2), tactic=SMALL), check_layer(x, ids, weights, experts)
+    logits, weights = (
+        torch.randint(-32, 32, (40, 4)) / 8,
+        torch.randint(1, 32, (40, 2)) / 32,
+    )  # exact in all types
+    routed, given = (
+        fused_moe(x, logits, experts, Router(2), tactic=SMALL),
+        check_layer(x, ids, weights, experts),
+    )
     for dtype in [torch.bfloat16, torch.float16]:
         assert_same(fused_moe(x, logits.to(dtype), experts, Router(2), tactic=SMALL), routed)
         assert_same(fused_experts(x, ids.long(), weights.to(dtype), experts, tactic=SMALL), given)
@@ -111,7 +126,9 @@ def test_views_give_the_same_result_and_their_gaps_are_untouched(view, top_k):
     for shared in [None, cut(torch.randn(128, 256).bfloat16())]:
         actual, expected = poison(128, 256, dtype=x.dtype), poison(128, 256, dtype=x.dtype)
         packed = None if shared is None else shared.contiguous()
-        cut(expected).copy_(fused_moe(x.contiguous(), logits.contiguous(), experts, router, shared=packed, tactic=SMALL))
+        cut(expected).copy_(
+            fused_moe(x.contiguous(), logits.contiguous(), experts, router, shared=packed, tactic=SMALL)
+        )
         fused_moe(x, logits, experts, router, shared=shared, out=cut(actual), tactic=SMALL)
         assert_same(actual.view(torch.int16), expected.view(torch.int16))
 
@@ -134,12 +151,22 @@ def test_weights_past_32_bit_offsets():
     assert_same(fused_experts(*inputs, Experts(w13, w2), tactic=SMALL), expected)
 
 
-@pytest.mark.parametrize(("tokens", "top_k", "hidden", "inter"), [(70_000, 8, 4096, 64), (540_000, 1, 4096, 64), (70_000, 8, 64, 4096)])
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden", "inter"),
+    [(70_000, 8, 4096, 64), (540_000, 1, 4096, 64), (70_000, 8, 64, 4096)],
+)
 def test_activations_past_32_bit_offsets(tokens, top_k, hidden, inter):
-    device, tactic, router = roomy_device(), both(tokens=48, channels=256, schedule="cooperative"), Router(top_k)
+    device, tactic, router = (
+        roomy_device(),
+        both(tokens=48, channels=256, schedule="cooperative"),
+        Router(top_k),
+    )
     small = make_experts(8, hidden, inter)
     experts = Experts(small.w13.to(device), small.w2.to(device))
-    x, logits = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device), torch.randn(tokens, 8, device=device)
+    x, logits = (
+        torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device),
+        torch.randn(tokens, 8, device=device),
+    )
     assert tokens * top_k * max(hidden, inter) > 2**31
     expected = fused_moe(x[-9:], logits[-9:], experts, router, tactic=tactic)
     assert_same(fused_moe(x, logits, experts, router, tactic=tactic)[-9:], expected)

@@ -22,7 +22,11 @@ from tests.gpu.support import (
 )
 
 ACTIVATIONS = [
-    *({"activation": name, "gated": gated} for name in ["silu", "gelu", "gelu_tanh", "relu2"] for gated in [True, False]),
+    *(
+        {"activation": name, "gated": gated}
+        for name in ["silu", "gelu", "gelu_tanh", "relu2"]
+        for gated in [True, False]
+    ),
     {"limit": 0.75},
     {"limit": 0.75, "layout": "up_gate"},
     {"activation": "swiglu_oai", "layout": "interleaved"},
@@ -59,7 +63,9 @@ def test_lopsided_experts_with_all_pairs_of_tiles(loads):
     x, weights = torch.randn(len(ids), 128).bfloat16(), torch.rand(ids.shape)
     expected = check_layer(x, ids, weights, experts)
     for first, second in itertools.product(TILES, TILES):
-        assert_same(run_poisoned(x, ids, weights, experts, tactic=Tactic(gemm1=first, gemm2=second)), expected)
+        assert_same(
+            run_poisoned(x, ids, weights, experts, tactic=Tactic(gemm1=first, gemm2=second)), expected
+        )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -90,7 +96,14 @@ def test_fp16_with_biases(bias):
 @pytest.mark.parametrize("tactic", FAMILIES, ids=str)
 @pytest.mark.parametrize(
     ("count", "top_k", "hidden", "inter"),
-    [(1, 1, 136, 8), (5, 5, 136, 88), (5, 1, 2880, 360), (384, 8, 136, 192), (1024, 32, 8, 8), (32, 32, 64, 24)],
+    [
+        (1, 1, 136, 8),
+        (5, 5, 136, 88),
+        (5, 1, 2880, 360),
+        (384, 8, 136, 192),
+        (1024, 32, 8, 8),
+        (32, 32, 64, 24),
+    ],
 )
 def test_odd_sizes(count, top_k, hidden, inter, tactic):
     experts = make_experts(count, hidden, inter)
@@ -132,7 +145,9 @@ def test_expert_parallel_ranks_sum_to_the_layer(kind):
     for rank in range(3):
         held = torch.arange(9) % 3 == rank
         placement = held if kind == "expert_mask" else torch.where(held, torch.arange(9) // 3, -1).int()
-        total += check_layer(x, ids, weights, Experts(whole.w13[rank::3], whole.w2[rank::3], **{kind: placement})).float()
+        total += check_layer(
+            x, ids, weights, Experts(whole.w13[rank::3], whole.w2[rank::3], **{kind: placement})
+        ).float()
     assert_accurate(total.bfloat16(), reference.fused_experts(x.double(), ids, weights, whole))
 
 
@@ -146,7 +161,9 @@ def test_tensor_parallel_ranks_sum_to_the_layer(layout):
 
 def test_weights_and_biases_as_slices_of_larger_tensors():
     big = make_experts(6, 160, 96, bias=torch.bfloat16)
-    experts = Experts(big.w13[1:5, 8:184, 8:144], big.w2[2:, 3:139, 8:], b13=big.b13[:4, 1:177], b2=big.b2[2:, 5:141])
+    experts = Experts(
+        big.w13[1:5, 8:184, 8:144], big.w2[2:, 3:139, 8:], b13=big.b13[:4, 1:177], b2=big.b2[2:, 5:141]
+    )
     check_layer(*make_inputs(90, experts, 3), experts)
 
 
@@ -164,7 +181,11 @@ def test_the_steps_give_the_layer(top_k, weight_on_input):
 def test_gemms_on_rows_that_arrive_sorted(tactic):
     experts = make_experts(4, 136, 88, bias=torch.bfloat16)
     offsets = torch.tensor([0, 70, 70, 71, 200], dtype=torch.int32)
-    x, h, y = torch.randn(210, 200).bfloat16()[:, 8:144], torch.zeros(210, 88).bfloat16(), poison(210, 136, dtype=torch.bfloat16)
+    x, h, y = (
+        torch.randn(210, 200).bfloat16()[:, 8:144],
+        torch.zeros(210, 88).bfloat16(),
+        poison(210, 136, dtype=torch.bfloat16),
+    )
     launch.grouped_gemm1(x, offsets, experts, out=h, tactic=tactic)
     launch.grouped_gemm2(h, offsets, experts, out=y, tactic=tactic)
     assert_accurate(h, reference.grouped_gemm1(x.double(), offsets, experts))

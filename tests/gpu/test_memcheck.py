@@ -24,7 +24,10 @@ def run_steps(tokens, top_k, experts, tactic):
 
 
 def exercise():
-    plain, biased = make_experts(5, 136, 88), make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True)
+    plain, biased = (
+        make_experts(5, 136, 88),
+        make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True),
+    )
     for tokens in [1, 33, 65, 129]:
         for top_k in [1, 3]:
             for tile in TILES:
@@ -46,10 +49,18 @@ def test_memcheck_is_clean():
     support.stop_if_dry()
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    watch = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", "--kernel-name", "kns=kernel_cutlass"]
+    watch = [
+        "compute-sanitizer",
+        "--tool=memcheck",
+        "--error-exitcode=1",
+        "--kernel-name",
+        "kns=kernel_cutlass",
+    ]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*watch, sys.executable, "-m", __name__]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    result = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )
     assert result.returncode == 0, result.stdout[:4000] + result.stderr[-2000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 

@@ -13,7 +13,11 @@ ROUTERS = {
     "one expert": (1, False, {"top_k": 1}),
     "every expert": (5, False, {"top_k": 5, "scoring": "sigmoid"}),
     "the most of both": (1024, False, {"top_k": 32}),
-    "deepseek-v3": (256, True, {"top_k": 8, "scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}),
+    "deepseek-v3": (
+        256,
+        True,
+        {"top_k": 8, "scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5},
+    ),
     "groups across lanes": (60, True, {"top_k": 7, "scoring": "sigmoid", "groups": 3, "top_groups": 2}),
     "32 pairs": (64, False, {"top_k": 6, "scoring": "sqrt_softplus", "groups": 32, "top_groups": 3}),
     "kimi": (384, True, {"top_k": 8, "scoring": "sigmoid", "scale": 2.827}),

@@ -11,7 +11,15 @@ from launch import Router, fused_experts, fused_moe
 from launch.planning.plan import Launch, Plan, Ref
 from launch.runtime.dispatch import execute
 from tests.gpu.late_copy import LateCopyParams, LateCopySpec
-from tests.gpu.support import FAMILIES, SMALL, assert_same, check_layer, make_experts, make_inputs, stop_if_dry
+from tests.gpu.support import (
+    FAMILIES,
+    SMALL,
+    assert_same,
+    check_layer,
+    make_experts,
+    make_inputs,
+    stop_if_dry,
+)
 
 
 def capture(call):

@@ -1,0 +1,69 @@
+"""`python -m launch.bench`."""
+
+import json
+from typing import Annotated
+
+import torch
+import typer
+
+from launch import cli
+from launch.profiling import benchmark, timer
+from launch.runtime import driver
+from launch.tuning.models import Model
+
+__all__: list[str] = []
+
+
+@cli.with_model_options
+def main(
+    model: Model,
+    tokens: Annotated[str, typer.Option(help="Token counts.")] = "1,8,64,512,4096,16384",
+    uniform: Annotated[bool, typer.Option("--uniform", help="Load all experts equally.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Time an MoE layer on cold weights, beside its floor and torch._grouped_mm."""
+    counts = cli.parse_counts("--tokens", tokens)
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no GPU to time on")
+    gpu, rows = driver.current_hopper(), []
+    with cli.progress_bars() as progress:
+        progress("Timing", 0, len(counts))
+        ceilings = timer.measure_ceilings(getattr(torch, model.dtype))
+        for count in counts:
+            rows.append(benchmark.measure(model, count, not uniform, ceilings))
+            progress("Timing", len(rows), len(counts))
+
+    routing = "uniform" if uniform else "skewed"
+    if as_json:
+        setting = {
+            "gpu": gpu.name,
+            "torch": torch.__version__,
+            "layer": model.shape._asdict(),
+            "routing": routing,
+        }
+        print(
+            json.dumps(setting | ceilings._asdict() | {"results": [row._asdict() for row in rows]}, indent=2)
+        )
+        return
+    print(f"{cli.describe(model)}, {routing} routing, on {gpu.name}")
+    cli.print_table(
+        ["tokens", "µs", "floor µs", "/ floor", "_grouped_mm µs", "host µs", "tactic", "from"],
+        [
+            (
+                r.tokens,
+                r.us,
+                r.floor_us,
+                r.us / r.floor_us,
+                r.grouped_mm_us,
+                r.host_us,
+                r.tactic,
+                "table" if r.profiled else "cost model",
+            )
+            for r in rows
+        ],
+    )
+    print(f"Measured for the floor: {ceilings.read_tbps:.2f} TB/s, {ceilings.matmul_tflops:.0f} TFLOP/s.")
+
+
+if __name__ == "__main__":
+    cli.run(main, "bench")

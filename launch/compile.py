@@ -1,0 +1,49 @@
+"""`python -m launch.compile`."""
+
+from typing import Annotated
+
+import typer
+
+from cute_kernels.specs.base import ARCHITECTURES
+from launch import cli
+from launch.planning.operand import expect_choice
+from launch.planning.tactic import Tactic
+from launch.profiling import kernels
+from launch.runtime import cache, compiler
+from launch.tuning import tables
+from launch.tuning.models import Model
+from launch.tuning.space import TILES
+
+__all__: list[str] = []
+
+
+def _tactics(model: Model) -> list[Tactic]:
+    """Every tile that the cost model can pick on any GPU, and all that a table names for this layer."""
+    shape = model.shape
+    measured = [buckets.values() for key, buckets in tables.read_all().items() if key.layer == shape]
+    return [Tactic(gemm1=tile, gemm2=tile) for tile in TILES] + [e.tactic for m in measured for e, _ in m]
+
+
+@cli.with_model_options
+def main(
+    model: Model,
+    arch: Annotated[str, typer.Option(help="sm90 or sm100.")] = "sm90",
+    presorted: Annotated[bool, typer.Option("--presorted", help="Also the GEMMs for sorted input.")] = False,
+) -> None:
+    """Fill the kernel cache for an MoE layer, at every token count. No GPU is needed."""
+    targets = {target.replace("_", "").removesuffix("a"): target for target in ARCHITECTURES}
+    name = arch.lower().replace("_", "").removesuffix("a")
+    expect_choice("--arch", name, targets)
+    needed = set(kernels.for_serving(model, _tactics(model), presorted))
+    specs = [spec for spec in needed if targets[name] in spec.architectures]
+    with cli.progress_bars() as progress:
+        compiler.binaries(specs, targets[name], lambda done, total: progress("Compiling", done, total))
+    if any(cache.read(spec, targets[name]) is None for spec in specs):
+        raise OSError(f"the kernels could not be saved in {cache.folder()}")
+    print(f"{len(specs)} {name} kernels for {cli.describe(model)} are in {cache.folder()}")
+    if len(specs) < len(needed):
+        print(f"The grouped GEMMs are not among them: they do not run on {name}.")
+
+
+if __name__ == "__main__":
+    cli.run(main, "compile")

@@ -1,0 +1,70 @@
+"""`python -m launch.profile`, and the same as a function."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from launch import cli
+from launch.profiling import profiler
+from launch.profiling.profiler import Profile
+from launch.tuning import models, tables
+from launch.tuning.models import Model
+from launch.tuning.space import BUCKETS
+
+__all__ = ["profile"]
+
+
+def profile(
+    model: str | Path | None = None,
+    *,
+    buckets: Iterable[int] = BUCKETS,
+    out: str | Path | None = None,
+    **options: Any,
+) -> Profile:
+    """Measures and saves the best tactic of each bucket. Calls in this process use them at once.
+
+    The arguments are the command's: `options` are `experts`, `top_k`, `hidden`, `intermediate`,
+    `activation`, `gated`, `bias`, `tp`, `ep` and `dtype`. With no GPU nothing is timed or saved.
+    """
+    location = None if out is None else Path(out).expanduser()
+    return profiler.run(models.resolve(model, **options), buckets, location, lambda *_: None)
+
+
+def _show(report: Profile, out: Path | None) -> None:
+    tactics = [(r.tokens, str(r.tactic.gemm1), str(r.tactic.gemm2)) for r in report.results]
+    headings = ["tokens", "GEMM1", "GEMM2"]
+    if report.gpu is None:
+        cli.print_table(headings, tactics)
+        print("There is no GPU here, so nothing was timed and no table was written.")
+        print("The candidates are compiled. These are the tactics that an H100 would use.")
+        return
+    figures = [(r.us, r.tflops, r.tbps, r.floor_us, r.over_floor) for r in report.results]
+    rows = [(*left, *right) for left, right in zip(tactics, figures, strict=True)]
+    cli.print_table([*headings, "µs", "TFLOP/s", "TB/s", "floor µs", "/ floor"], rows)
+    print(f"Measured on {report.gpu}, and saved in {report.table}")
+    if out is not None and out.resolve() not in [place.resolve() for place in tables.locations()]:
+        print(f"To use it, set {tables.VARIABLE}={out.resolve()}")
+
+
+_BUCKETS_HELP = "Token counts, such as 1,8,96. By default the powers of two up to 16384."
+_OUT_HELP = "A folder or .json file for the table. By default profiles/ in a checkout, or else a user folder."
+
+
+@cli.with_model_options
+def main(
+    model: Model,
+    buckets: Annotated[str | None, typer.Option(help=_BUCKETS_HELP, show_default=False)] = None,
+    out: Annotated[Path | None, typer.Option(help=_OUT_HELP, show_default=False)] = None,
+) -> None:
+    """Measure the fastest tactic of an MoE layer for each token bucket, and save the table."""
+    counts = BUCKETS if buckets is None else cli.parse_counts("--buckets", buckets)
+    print(f"Profiling {cli.describe(model)}", flush=True)
+    with cli.progress_bars() as progress:
+        report = profiler.run(model, counts, out, progress)
+    _show(report, out)
+
+
+if __name__ == "__main__":
+    cli.run(main, "profile")

@@ -1,0 +1,52 @@
+"""Times the layer with the tactics that calls would use, beside its floor and a PyTorch baseline."""
+
+import time
+from typing import NamedTuple
+
+import torch
+
+from launch.layer import explain, fused_experts
+from launch.profiling.baseline import grouped_mm_experts
+from launch.profiling.timer import Call, Ceilings, race
+from launch.profiling.workload import Workload
+from launch.tuning.models import Model
+
+_SECONDS = 1.0
+
+
+class Measurement(NamedTuple):
+    tokens: int
+    us: float
+    floor_us: float
+    grouped_mm_us: float | None  # None in fp16, where `torch._grouped_mm` cannot be captured
+    host_us: float
+    tactic: str
+    profiled: bool
+
+
+def _host_us(call: Call) -> float:
+    """In bursts, too short to fill the launch queue."""
+    bursts = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(20):
+            call()
+        bursts.append((time.perf_counter() - start) / 20 * 1e6)
+    return sorted(bursts)[2]
+
+
+def measure(model: Model, tokens: int, skewed: bool, ceilings: Ceilings) -> Measurement:
+    workload = Workload(model, tokens, skewed)
+    layers = [fused_experts, grouped_mm_experts] if model.dtype == "bfloat16" else [fused_experts]
+    us, *baseline = race([workload.calls(layer) for layer in layers], _SECONDS)
+    choice = explain(tokens, workload.batches[0].experts, model.top_k)
+    return Measurement(
+        tokens=tokens,
+        us=us,
+        floor_us=workload.demand.floor_us(ceilings),
+        grouped_mm_us=baseline[0] if baseline else None,
+        host_us=_host_us(workload.calls(fused_experts)[0]),
+        tactic=str(choice.tactic),
+        profiled=choice.table is not None,
+    )

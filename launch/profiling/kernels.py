@@ -1,0 +1,52 @@
+"""Lists the kernels that a model's calls need, with no GPU, by making the calls dry."""
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+
+from cute_kernels.specs.base import KernelSpec
+from launch.layer import fused_experts, fused_moe, route
+from launch.planning.tactic import Tactic
+from launch.runtime.dispatch import dry_run
+from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
+from launch.tuning.models import Model
+
+_TOKENS = (1, 4096)  # the sort takes one launch, and two
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def for_tactics(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
+    """What `fused_experts` launches, with int32 ids and fp32 weights, at any token count."""
+    experts = model.make_experts("meta")
+    with dry_run() as specs:
+        for tokens, tactic in itertools.product(_TOKENS, tactics):
+            x = _empty(tokens, model.hidden, dtype=experts.w2.dtype)
+            ids, weights = _empty(tokens, model.top_k, dtype=torch.int32), _empty(tokens, model.top_k)
+            fused_experts(x, ids, weights, experts, tactic=tactic)
+    return specs
+
+
+def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False) -> list[KernelSpec]:
+    """What every call launches, with its side inputs in any of their usual types."""
+    experts, router, tactics = model.make_experts("meta"), model.make_router("meta"), list(tactics)
+    half, counts = experts.w2.dtype, [None, _empty(1, dtype=torch.int32)]
+    with dry_run() as specs:
+        for tokens, floats, count in itertools.product(_TOKENS, [torch.float32, half], counts):
+            x, logits = _empty(tokens, model.hidden, dtype=half), _empty(tokens, model.experts, dtype=floats)
+            route(logits, router)
+            fused_moe(x, logits, experts, router, num_tokens=count, tactic=tactics[0])
+            for integers in [torch.int32, torch.int64]:
+                ids, weights = (_empty(tokens, model.top_k, dtype=dtype) for dtype in (integers, floats))
+                order = sort_by_expert(ids, weights, experts, num_tokens=count)
+        transposed = _empty(*reversed(x.shape), dtype=half).T
+        for tactic in tactics:
+            for shared in [None, transposed]:
+                fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic)
+            if presorted:
+                h = grouped_gemm1(x, order.offsets, experts, tactic=tactic)
+                grouped_gemm2(h, order.offsets, experts, tactic=tactic)
+    return specs

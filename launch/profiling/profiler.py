@@ -1,0 +1,122 @@
+"""Measures the best tactic of each token bucket, and saves the table."""
+
+import datetime
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch.planning.operand import expect_integer
+from launch.planning.tactic import Gpu, Tactic
+from launch.profiling import kernels
+from launch.profiling.referee import Referee
+from launch.profiling.search import ProfileError, search
+from launch.runtime import compiler, driver
+from launch.runtime.dispatch import H100
+from launch.runtime.worker import Worker, WorkerError
+from launch.tuning import cost, selection, tables
+from launch.tuning.models import Model
+
+Progress = Callable[[str, int, int], None]  # a phase's name, its steps done, and its steps
+_CANDIDATES = 6  # of each GEMM, in each bucket
+
+
+@dataclass(frozen=True)
+class BucketResult:
+    """The figures are None where nothing was timed."""
+
+    tokens: int
+    tactic: Tactic
+    us: float | None = None
+    floor_us: float | None = None
+    cost_model_us: float | None = None  # the time of the tactic that is used without a table
+    tflops: float | None = None
+    tbps: float | None = None
+
+    @property
+    def over_floor(self) -> float | None:
+        return self.us / self.floor_us if self.us and self.floor_us else None
+
+
+@dataclass(frozen=True)
+class Profile:
+    gpu: str | None  # None if there was no GPU to time on
+    results: list[BucketResult]
+    table: Path | None
+
+
+def check_buckets(buckets: Iterable[int]) -> list[int]:
+    buckets = list(buckets)
+    if not buckets:
+        raise ValueError("no token counts were given")
+    for tokens in buckets:
+        expect_integer("a token count", tokens, 1)
+    return sorted(set(buckets))
+
+
+def _check_writable(path: Path) -> None:
+    """Before the GPU time is spent."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"cannot write the table {path}: choose another place with --out")
+
+
+def _compile(model: Model, tactics: list[Tactic], gpu: Gpu, progress: Progress) -> None:
+    specs = kernels.for_tactics(model, tactics)
+    compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
+
+
+def _entry(result: BucketResult) -> tables.Entry:
+    measured: dict[str, Any] = {
+        name: round(value, 1)
+        for name in ["us", "floor_us", "cost_model_us"]
+        if (value := getattr(result, name)) is not None
+    }
+    environment = {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
+    return tables.Entry(result.tactic, measured | environment)
+
+
+def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progress) -> Profile:
+    buckets, shape, timed = check_buckets(buckets), model.shape, torch.cuda.is_available()
+    if out is not None and not timed:
+        raise ValueError(f"there is no GPU to time on, so no table can be written to {out}")
+    gpu = driver.current_hopper() if timed else H100
+    key, location = tables.Key(gpu, shape), out or tables.locations()[0]
+    if timed:
+        _check_writable(tables.path_for(key, location))
+
+    candidates = {n: [tiles[:_CANDIDATES] for tiles in cost.rank_tiles(gpu, shape, n)] for n in buckets}
+    pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]
+    try:
+        _compile(model, list(dict.fromkeys(pairs)), gpu, progress)
+    except compiler.CompileError as error:
+        if not timed:
+            raise
+        warnings.warn(f"some candidates will be left out: {error}", stacklevel=1)
+    if not timed:
+        return Profile(None, [BucketResult(n, selection.choose(gpu, shape, n).tactic) for n in buckets], None)
+
+    results, ceilings = list[BucketResult](), None
+    with Worker() as worker:
+        for tokens in buckets:
+            progress("Timing", len(results), len(buckets))
+            try:
+                referee = Referee(worker, torch.cuda.current_device(), model, tokens)
+                ceilings = ceilings or referee.ceilings()
+                tactic, us, model_us = search(referee, *candidates[tokens])
+            except (WorkerError, ProfileError) as error:
+                kept = "the smaller buckets were saved" if results else "nothing was saved"
+                raise ProfileError(f"at {tokens} tokens ({kept}): {error}") from error
+            for loser, reason in referee.rejected.items():
+                warnings.warn(f"at {tokens} tokens, {loser} was left out: {reason}", stacklevel=1)
+            demand = referee.demand
+            rates = demand.flops / us / 1e6, demand.bytes / us / 1e6
+            results.append(BucketResult(tokens, tactic, us, demand.floor_us(ceilings), model_us, *rates))
+            path = tables.save(key, {tokens: _entry(results[-1])}, location)
+            selection.reload_tables()
+    progress("Timing", len(results), len(buckets))
+    return Profile(gpu.name, results, path)

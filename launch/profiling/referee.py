@@ -1,0 +1,62 @@
+"""Checks and times tactics in another process, so that one that faults or hangs costs only itself."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from launch.planning.tactic import Tactic
+from launch.runtime.worker import Worker, WorkerError
+from launch.tuning.models import Model
+
+_SETUP_TIMEOUT = 300.0
+TRIAL_TIMEOUT = 30.0
+TRIALS = "launch.profiling.trials"
+
+
+class Referee:
+    """For one token count. A failure to set the trials up is no tactic's fault, and raises."""
+
+    def __init__(self, worker: Worker, device: int, model: Model, tokens: int) -> None:
+        self._worker, self._device, self._case = worker, device, (model, tokens)
+        self._passed: set[Tactic] = set()
+        self.rejected: dict[Tactic, str] = {}
+        self.demand = self._set_up()
+
+    def ceilings(self) -> Any:
+        return self._worker.call(f"{TRIALS}:ceilings", self._case[0], timeout=_SETUP_TIMEOUT)
+
+    def admits(self, tactic: Tactic) -> bool:
+        """Whether the tactic runs, and agrees with the reference."""
+        if tactic not in self._passed and tactic not in self.rejected:
+            right, fault = self._try("is_right", tactic)
+            if right:
+                self._passed.add(tactic)
+            else:
+                self.rejected[tactic] = fault or "its result differs from the reference"
+        return tactic not in self.rejected
+
+    def race(self, tactics: Iterable[Tactic], seconds: float) -> dict[Tactic, float]:
+        """µs per call of the tactics that are admitted and survive."""
+        admitted = [tactic for tactic in dict.fromkeys(tactics) if self.admits(tactic)]
+        return self._race(admitted, seconds) if admitted else {}
+
+    def _race(self, tactics: Sequence[Tactic], seconds: float) -> dict[Tactic, float]:
+        times, fault = self._try("race", tactics, seconds)
+        if not fault:
+            return dict(zip(tactics, times, strict=True))
+        if len(tactics) == 1:
+            self.rejected[tactics[0]] = fault
+            return {}
+        share = seconds / len(tactics)
+        return {tactic: us for alone in tactics for tactic, us in self._race([alone], share).items()}
+
+    def _set_up(self) -> Any:
+        self._worker.call(f"{TRIALS}:use_device", self._device, timeout=_SETUP_TIMEOUT)
+        return self._worker.call(f"{TRIALS}:prepare", *self._case, timeout=_SETUP_TIMEOUT)
+
+    def _try(self, trial: str, *arguments: object) -> tuple[Any, str]:
+        try:
+            return self._worker.call(f"{TRIALS}:{trial}", *self._case, *arguments, timeout=TRIAL_TIMEOUT), ""
+        except WorkerError as error:
+            fault = error.cause
+        self._set_up()
+        return None, fault

@@ -1,0 +1,52 @@
+"""Finds one bucket's fastest tactic, by varying one GEMM's tile at a time in the whole layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from cute_kernels.specs.gemm import Tile
+from launch.planning.tactic import Tactic
+from launch.profiling.referee import Referee
+
+_HEAT_SECONDS = 0.4
+_FINAL_SECONDS = 0.4
+
+
+class ProfileError(RuntimeError):
+    """No tactic worked, or the trials could not be set up."""
+
+
+class Winner(NamedTuple):
+    tactic: Tactic
+    us: float
+    model_us: float | None  # of the cost model's own pick, if that works
+
+
+def _working_pair(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile]) -> Tactic | None:
+    """Each attempt changes both tiles, since either may be what failed."""
+    for shift in range(2):
+        for i in range(max(len(firsts), len(seconds))):
+            tactic = Tactic(gemm1=firsts[i % len(firsts)], gemm2=seconds[(i + shift) % len(seconds)])
+            if referee.race([tactic], 0):
+                return tactic
+    return None
+
+
+def _best_two(referee: Referee, tactics: list[Tactic]) -> list[Tactic]:
+    times = referee.race(tactics, _HEAT_SECONDS)
+    return sorted(times, key=times.__getitem__)[:2]
+
+
+def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile]) -> Winner:
+    """`firsts` and `seconds` are the candidates of each GEMM, the most promising first."""
+    times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0])
+    if start := _working_pair(referee, firsts, seconds):
+        by_gemm1 = _best_two(referee, [replace(start, gemm1=tile) for tile in firsts])
+        by_gemm2 = _best_two(referee, [replace(start, gemm2=tile) for tile in seconds])
+        finalists = [replace(first, gemm2=second.gemm2) for first in by_gemm1 for second in by_gemm2]
+        times = referee.race([*finalists, start, predicted], _FINAL_SECONDS)
+    if not times:
+        reasons = "\n".join(f"  {tactic}: {reason}" for tactic, reason in referee.rejected.items())
+        raise ProfileError(f"no tactic works:\n{reasons}")
+    best = min(times, key=times.__getitem__)
+    return Winner(best, times[best], times.get(predicted))

@@ -1,0 +1,51 @@
+"""What runs in the profiler's GPU process. It keeps only caches, so it can be killed at any time."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from launch import reference
+from launch.layer import fused_experts, workspace_size
+from launch.planning.tactic import Tactic
+from launch.profiling import timer
+from launch.profiling.workload import Demand, Workload
+from launch.tuning.models import Model
+
+_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}  # of each row, relative to the reference
+
+
+@functools.lru_cache(maxsize=1)
+def _case(model: Model, tokens: int) -> tuple[Workload, Tensor]:
+    workload = Workload(model, tokens)
+    x, *rest = workload.batches[0]
+    return workload, reference.fused_experts(x.float(), *rest)  # type: ignore[arg-type]
+
+
+def use_device(index: int) -> None:
+    torch.cuda.set_device(index)
+
+
+def ceilings(model: Model) -> timer.Ceilings:
+    return timer.measure_ceilings(getattr(torch, model.dtype))
+
+
+def prepare(model: Model, tokens: int) -> Demand:
+    return _case(model, tokens)[0].demand
+
+
+def is_right(model: Model, tokens: int, tactic: Tactic) -> bool:
+    """Output and scratch start as NaN, so that an earlier tactic's results cannot stand in."""
+    workload, expected = _case(model, tokens)
+    batch = workload.batches[0]
+    size = workspace_size(tokens, batch.experts, model.top_k)
+    workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=expected.device)
+    out = fused_experts(*batch, out=torch.full_like(batch.x, torch.nan), workspace=workspace, tactic=tactic)
+    errors, norms = (out - expected).norm(dim=1), expected.norm(dim=1)
+    return bool((errors <= _TOLERANCE[out.dtype] * (norms + norms.mean()) / 2).all())
+
+
+def race(model: Model, tokens: int, tactics: Sequence[Tactic], seconds: float) -> list[float]:
+    workload, _ = _case(model, tokens)
+    return timer.race([workload.calls(fused_experts, tactic=tactic) for tactic in tactics], seconds)

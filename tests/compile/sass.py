@@ -1,0 +1,45 @@
+"""Reads a cubin back with nvdisasm."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+
+class Listing(NamedTuple):
+    opcodes: Counter
+    registers: int
+    stack_bytes: int
+    parameter_sizes: list[int]
+
+
+def _nvdisasm():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvdisasm")
+    return next(file.locate() for file in files if file.name == "nvdisasm")
+
+
+def disassemble(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        text = subprocess.run([_nvdisasm(), file.name], capture_output=True, text=True, check=True).stdout
+
+    def attribute(name):
+        return int(re.search(rf"EIATTR_{name}\n.*?\.word\s+(0x\w+)", text, re.DOTALL)[1], 16)
+
+    # A parameter's record: its ordinal, its offset, and a word whose top 14 bits are its size.
+    record = r"EIATTR_KPARAM_INFO\n.*?\.short\s+(0x\w+).*?\.byte\s+\w+, \w+, (\w+), (\w+)"
+    records = sorted([int(field, 16) for field in fields] for fields in re.findall(record, text, re.DOTALL))
+    return Listing(
+        opcodes=Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ +)?([A-Z][A-Z0-9]+)", text)),
+        registers=attribute("REGCOUNT"),
+        stack_bytes=attribute("FRAME_SIZE"),
+        parameter_sizes=[(high << 8 | low) >> 2 for _, low, high in records],
+    )

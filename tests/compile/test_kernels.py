@@ -1,0 +1,111 @@
+"""Every kind of kernel compiles for its architectures, to the intended instructions, without spills."""
+
+import dataclasses
+import struct
+
+import pytest
+
+from cute_kernels.specs.base import ARCHITECTURES, param_codes
+from cute_kernels.specs.gemm import ACTIVATIONS, Activation, GemmSpec, Tile
+from cute_kernels.specs.routing import RouteSpec, RoutingRule, SortSpec
+from cute_kernels.specs.rows import CopySpec, ReduceSpec
+from launch.runtime import compiler
+from launch.tuning.space import TILES
+from tests.compile.sass import disassemble
+
+GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
+LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
+SORT = SortSpec("whole", 256, 256, 8, "int32", "float32", None, None, None)
+PORTABLE = {
+    "route in groups": (RouteSpec(GROUPED), {"REDUX"}),
+    "route among 1024": (RouteSpec(LARGEST), {"REDUX"}),
+    "route by softplus": (
+        RouteSpec(RoutingRule(5, 1, "sqrt_softplus", False, 1, 1, "float16", None)),
+        {"MUFU"},
+    ),
+    "route and sort": (dataclasses.replace(SORT, rule=GROUPED), {"MATCH", "REDUX"}),
+    "route and count": (
+        SortSpec("count", 1024, 1024, 32, "int32", "float32", None, None, LARGEST),
+        {"ATOMS"},
+    ),
+    "place": (SortSpec("place", 1024, 1024, 6, "int64", "float16", "int64", "int32", None), {"MATCH"}),
+    "reduce": (ReduceSpec("bfloat16", 8, shared=False), {"LDG", "STG"}),
+    "reduce 32": (ReduceSpec("float16", 32, shared=True), {"LDG", "STG"}),
+    "copy": (CopySpec(), {"LDG", "STG"}),
+}
+
+
+def gemm1(tile, activation=Activation("silu", "first", clamped=False), **options):  # noqa: B008
+    return GemmSpec(
+        tile, options.pop("dtype", "bfloat16"), 256, gather=True, activation=activation, **options
+    )
+
+
+def gemm2(tile, dtype="bfloat16", capacity=256, **options):
+    return GemmSpec(tile, dtype, capacity, weighting="after_bias", early_weights=True, **options)
+
+
+# The tiles with the most accumulators leave the fewest registers to an epilogue.
+TIGHTEST = [
+    Tile(tokens=160, channels=256, schedule="cooperative"),
+    Tile(tokens=64, channels=128, blocks_per_sm=2),
+]
+GEMMS = [
+    *(make(tile) for tile in TILES for make in (gemm1, gemm2)),
+    *(gemm2(tile, "float16", 1024, scatter=True, bias_dtype="float32") for tile in TIGHTEST),
+    *(
+        gemm1(
+            tile,
+            Activation(name, "second", clamped=True),
+            dtype="float16",
+            bias_dtype="float16",
+            weighting="before_bias",
+        )
+        for tile in TIGHTEST
+        for name in ACTIVATIONS
+    ),
+    *(gemm1(tile, Activation("gelu", None, clamped=False), bias_dtype="bfloat16") for tile in TIGHTEST),
+]
+
+
+@pytest.fixture(scope="module")
+def cubins():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONWARNINGS", "error")  # in the workers: the DSL's deprecations fail the build
+        specs = [*GEMMS, *(spec for spec, _ in PORTABLE.values())]
+        return {
+            arch: compiler.binaries([s for s in specs if arch in s.architectures], arch)
+            for arch in ARCHITECTURES
+        }
+
+
+def checked_opcodes(spec, binary):
+    listing = disassemble(binary.cubin)
+    sizes = [struct.calcsize(code) for code in param_codes(spec.params)]
+    assert listing.parameter_sizes == [128] * spec.tensor_maps + sizes
+    assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
+    assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
+    assert listing.opcodes["ACQBULK"] > 0  # it waits for the launch before it
+    return listing.opcodes
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("name", PORTABLE)
+def test_portable_kernels(cubins, name, arch):
+    spec, expected = PORTABLE[name]
+    opcodes = {opcode.replace("CREDUX", "REDUX") for opcode in checked_opcodes(spec, cubins[arch][spec])}
+    assert expected <= opcodes
+
+
+@pytest.mark.parametrize(
+    "spec", GEMMS, ids=lambda s: f"{s.tile} {s.dtype} {s.activation and s.activation.name}"
+)
+def test_hopper_gemms(cubins, spec):
+    opcodes = checked_opcodes(spec, cubins["sm_90a"][spec])
+    widths = spec.tile.tokens // 16
+    assert opcodes["HGMMA"] == widths * spec.mmas * spec.tile.depth // 16
+    assert opcodes["WARPGROUP"] == 3 * widths  # more would mean that the assembler serialised them
+    assert opcodes["UTMALDG"] == spec.slices * (1 if spec.gather else 2)
+    assert (opcodes["LDGSTS"] > 0) == spec.gather
+    assert opcodes["STSM"] > 0
+    assert opcodes["USETMAXREG"] == 2 * (spec.consumers - 1)

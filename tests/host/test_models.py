@@ -1,0 +1,96 @@
+import dataclasses
+import json
+import re
+
+import pytest
+
+from launch.tuning.models import PRESETS, Model, resolve
+
+CONFIGS = {
+    "mixtral-8x7b": {
+        "num_local_experts": 8, "num_experts_per_tok": 2, "hidden_size": 4096, "intermediate_size": 14336,
+        "hidden_act": "silu", "torch_dtype": "bfloat16",
+    },
+    "qwen3-30b-a3b": {
+        "num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "intermediate_size": 6144,
+        "moe_intermediate_size": 768, "norm_topk_prob": True,
+    },
+    "deepseek-v3": {
+        "model_type": "deepseek_v3", "n_routed_experts": 256, "num_experts_per_tok": 8, "hidden_size": 7168,
+        "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5,
+    },
+    "llama4-maverick": {
+        "model_type": "llama4",
+        "text_config": {
+            "model_type": "llama4_text", "num_local_experts": 128, "num_experts_per_tok": 1,
+            "hidden_size": 5120, "intermediate_size": 8192,
+        },
+    },
+    "gpt-oss-120b": {
+        "model_type": "gpt_oss", "num_local_experts": 128, "experts_per_token": 4, "hidden_size": 2880,
+        "intermediate_size": 2880, "hidden_act": "silu",
+    },
+    "nemotron-3-nano": {
+        "model_type": "nemotron_h", "n_routed_experts": 128, "num_experts_per_tok": 6, "hidden_size": 2688,
+        "moe_intermediate_size": 1856, "moe_latent_size": None, "mlp_hidden_act": "relu2",
+        "routed_scaling_factor": 2.5,
+    },
+    "gemma-4-26b": {
+        "text_config": {
+            "num_experts": 128, "top_k_experts": 8, "hidden_size": 2816, "moe_intermediate_size": 704,
+            "hidden_activation": "gelu_pytorch_tanh",
+        },
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_gives_its_preset(tmp_path, name, encoding):
+    text = json.dumps(CONFIGS[name], indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    assert resolve(tmp_path / "config.json") == resolve(str(tmp_path)) == PRESETS[name]
+
+
+def test_the_default_parallelism_and_explicit_sizes():
+    assert resolve() == resolve("Qwen3-30B-A3B") == Model(128, 8, 2048, 768)
+    shape = resolve("deepseek-v3", tp=4, ep=2, dtype="fp16").shape
+    assert (shape.experts, shape.local_experts, shape.intermediate, shape.dtype) == (256, 128, 512, "float16")
+    assert resolve(experts=4, top_k=2, hidden=64, intermediate=32, gated=False) == Model(
+        4, 2, 64, 32, gated=False
+    )
+    assert resolve("kimi-k2", top_k=4) == dataclasses.replace(PRESETS["kimi-k2"], top_k=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "qwen"}, "neither a file nor one of the presets: mixtral-8x7b"),
+        ({"tp": 5}, "tp=5 must split I=768"),
+        ({"ep": 3}, "ep=3 must divide the 128 experts"),
+        ({"tp": 0}, "tp=0"),
+        ({"dtype": "fp32"}, "dtype='fp32'"),
+        ({"hidden": 64}, "missing: experts, top_k, intermediate"),
+        ({"name": "mixtral-8x7b", "top_k": 9}, "top_k=9"),
+        ({"name": "mixtral-8x7b", "hidden": 100}, "H=100 must be a positive multiple of 8"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        resolve(**options)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "Expecting value"),
+        ("[1]", "JSON object"),
+        ('{"hidden_size": 768}', "none of n_routed_experts"),
+        (json.dumps(CONFIGS["mixtral-8x7b"] | {"hidden_size": "4096"}), "hidden='4096'"),
+        (json.dumps(CONFIGS["mixtral-8x7b"] | {"hidden_act": "mish"}), "activation='mish'"),
+    ],
+)
+def test_a_bad_config_is_named_with_its_cause(tmp_path, text, cause):
+    (path := tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=f"{re.escape(str(path))}.*{cause}"):
+        resolve(path)

@@ -1,0 +1,120 @@
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, Activation, GemmSpec
+from cute_kernels.specs.routing import SortSpec
+from launch import Tactic, Tile, fused_moe, workspace_size
+from launch.planning.plan import WORKSPACE, Ref
+from launch.profiling import kernels
+from launch.runtime.dispatch import H100, dry_run
+from launch.tuning import cost
+from launch.tuning.models import PRESETS, Model
+from launch.tuning.space import TILES
+from tests.host.support import MODEL, empty, layer_plan
+
+
+@st.composite
+def models(draw):
+    ep = draw(st.sampled_from([1, 2, 8]))
+    experts = ep * draw(st.integers(1, 1024 // ep))
+    sizes = [8 * draw(st.integers(1, 1024)) for _ in range(2)]
+    top_k = draw(st.integers(1, min(32, experts)))
+    return Model(experts, top_k, *sizes, gated=draw(st.booleans()), bias=draw(st.booleans()), ep=ep)
+
+
+tactics = st.builds(Tactic, gemm1=st.sampled_from(TILES), gemm2=st.sampled_from(TILES))
+token_counts = st.integers(1, 300) | st.integers(1, 200_000)
+
+
+@given(models(), token_counts, st.booleans(), tactics)
+def test_every_plan_can_be_launched(model, tokens, routed, tactic):
+    plan = layer_plan(tokens, model, routed, tactic)
+    assert len(plan.launches) <= 5
+    for spec, blocks, params, maps, _ in plan.launches:
+        assert 0 < blocks < 2**31
+        assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
+        assert len(maps) == spec.tensor_maps
+        for ref in params:
+            if isinstance(ref, Ref) and ref.tensor == WORKSPACE:
+                assert ref.offset % 256 == 0
+                assert ref.offset < plan.scratch_bytes()
+        for _, (sizes, pitches, box) in maps:
+            assert len(sizes) == len(box) == len(pitches) + 1
+            assert all(pitch % 16 == 0 and 0 < pitch < 2**40 for pitch in pitches)
+            assert all(0 < size <= 256 for size in box)
+        if isinstance(spec, SortSpec):
+            assert (blocks - 1) * params.block_tokens < tokens <= blocks * params.block_tokens
+            assert (spec.phase == "whole") == (blocks == 1)
+        if isinstance(spec, GemmSpec):
+            assert params.experts <= spec.expert_capacity
+
+
+@given(models(), token_counts, st.integers(0, 5000), st.booleans())
+def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed):
+    size = workspace_size(tokens + spare, model.make_experts("meta"), model.top_k)
+    plan = layer_plan(tokens, model, routed, shared=empty(tokens, model.hidden))
+    assert plan.scratch_bytes() <= size
+
+
+@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("tokens", [8, 512, 16384])
+def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
+    model = PRESETS[name]
+    needed = 2 * tokens * model.top_k * (model.intermediate + model.hidden)
+    assert needed < workspace_size(tokens, model.make_experts("meta"), model.top_k) < 1.03 * needed
+
+
+def test_one_choice_a_token_needs_no_reduction():
+    model = dataclasses.replace(MODEL, top_k=1)
+    assert [launch.spec.scatter for launch in layer_plan(5, model).launches[1:]] == [False, True]
+    assert len(layer_plan(5, model, shared=empty(5, model.hidden)).launches) == 4
+
+
+def test_only_views_that_vectors_cannot_reach_are_copied():
+    def launches(view):
+        return len(layer_plan(9, x=view, out=view).launches)
+
+    wide = empty(9, 400)
+    assert launches(wide[:, 8:264]) == launches(empty(9, 256))
+    assert launches(wide[:, 4:260]) == launches(empty(256, 9).T) == launches(empty(9, 256)) + 2
+
+
+def test_the_token_count_is_not_compiled_in(profiles):
+    experts, router = MODEL.make_experts("meta"), MODEL.make_router("meta")
+    with dry_run() as specs:
+        for tokens in [*range(1, 301), 10_000, 100_000]:
+            fused_moe(empty(tokens, 256), empty(tokens, 8, dtype=torch.float32), experts, router)
+    assert len(set(specs)) <= 16
+    assert set(specs) <= set(kernels.for_serving(MODEL, [Tactic(gemm1=t, gemm2=t) for t in TILES]))
+
+
+def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
+    legal = []
+    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2]):
+        try:
+            legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
+        except ValueError:
+            continue
+    assert set(TILES) < set(legal)
+    activation = Activation("silu", None, clamped=False)
+    for tile in legal:
+        spec = GemmSpec(tile, "bfloat16", 1024, scatter=True, activation=activation, weighting="after_bias")
+        assert spec.stages >= 2
+        assert spec.layout.tokens % 1024 == spec.layout.barriers % 8 == 0
+
+
+@given(models(), token_counts)
+def test_the_cost_model_ranks_every_tile(model, tokens):
+    for ranked in cost.rank_tiles(H100, model.shape, tokens):
+        assert sorted(map(str, ranked)) == sorted(map(str, TILES))
+
+
+def test_the_cost_model_widens_tiles_with_the_load():
+    shape = PRESETS["qwen3-30b-a3b"].shape
+    assert all(ranked[0].tokens <= 32 for ranked in cost.rank_tiles(H100, shape, 1))
+    assert all(ranked[0].tokens >= 128 for ranked in cost.rank_tiles(H100, shape, 16384))

@@ -1,0 +1,93 @@
+"""The profiler end to end, with real worker processes and a stand-in for the GPU."""
+
+import json
+
+import pytest
+import torch
+
+from launch import Tactic, Tile
+from launch.profile import profile
+from launch.profiling import referee
+from launch.profiling.workload import Workload
+from launch.runtime import compiler, driver
+from launch.runtime.dispatch import H100
+from launch.tuning import cost, selection, tables
+from launch.tuning.models import Model
+from tests.host.support import MODEL
+
+SIZES = {"experts": 8, "top_k": 2, "hidden": 256, "intermediate": 128}
+CANDIDATES = [Tile(tokens=tokens, channels=64) for tokens in (16, 32, 48, 64)]
+
+
+def pair(first, second):
+    return Tactic(gemm1=Tile(tokens=first, channels=64), gemm2=Tile(tokens=second, channels=64))
+
+
+@pytest.fixture
+def faults(monkeypatch, profiles):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "current_hopper", lambda: H100)
+    monkeypatch.setattr(compiler, "binaries", lambda *_: {})
+    monkeypatch.setattr(cost, "rank_tiles", lambda *_: (CANDIDATES, CANDIDATES))
+    monkeypatch.setattr(referee, "TRIALS", "tests.host.fake_trials")
+    monkeypatch.setattr(referee, "TRIAL_TIMEOUT", 2.0)
+    monkeypatch.setenv("FAULTS", "{}")
+    return lambda chosen: monkeypatch.setenv("FAULTS", json.dumps(chosen))
+
+
+def test_each_gemm_gets_its_own_best_tile_and_calls_use_it_at_once(faults, profiles):
+    assert selection.choose(H100, MODEL.shape, 5).table is None
+    report = profile(buckets=[8, 1, 8], **SIZES)
+    assert [(r.tokens, r.tactic, r.us, r.cost_model_us, r.over_floor) for r in report.results] == [
+        (tokens, pair(48, 32), 100, 148, 2) for tokens in (1, 8)
+    ]
+    assert report.table.parent == profiles
+    assert selection.choose(H100, MODEL.shape, 5).tactic == pair(48, 32)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises", "crashes", "hangs", "fails when timed"])
+def test_a_bad_candidate_costs_only_itself(faults, fault):
+    faults({"gemm1 48": fault})
+    with pytest.warns(UserWarning, match="48x64x64 single .* was left out"):
+        assert profile(buckets=[1], **SIZES).results[0].tactic == pair(64, 32)
+
+
+@pytest.mark.parametrize("fault", ["raises", "fails when timed"])
+@pytest.mark.parametrize("gemm", ["gemm1", "gemm2"])
+def test_even_the_first_candidate_may_be_bad(faults, gemm, fault):
+    faults({f"{gemm} 16": fault})
+    with pytest.warns(UserWarning, match="left out"):
+        (result,) = profile(buckets=[1], **SIZES).results
+    assert (result.tactic, result.cost_model_us) == (pair(48, 32), None)
+
+
+@pytest.mark.parametrize("fault", ["wrong", "fails when timed"])
+def test_nothing_is_saved_if_nothing_works(faults, profiles, fault):
+    faults({"all": fault})
+    with pytest.raises(RuntimeError, match=r"nothing was saved.*no tactic works"):
+        profile(buckets=[1], **SIZES)
+    assert not profiles.exists()
+
+
+def test_out_overrides_the_folder_and_is_checked_first(faults, tmp_path):
+    path = tmp_path / "new" / "table.json"
+    assert profile(buckets=[4], out=path, **SIZES).table == path
+    assert list(tables.read(path)) == [tables.Key(H100, MODEL.shape)]
+    with pytest.raises(ValueError, match="cannot write the table"):
+        profile(buckets=[4], out=path / "below", **SIZES)
+
+
+def test_the_workload_is_skewed_like_a_trained_model():
+    ids = Workload(Model(32, 8, 8, 8), 512, device="cpu").batches[0].topk_ids
+    loads = ids.flatten().bincount(minlength=32).double()
+    assert 0.5 < loads.std() / loads.mean() < 1.2
+    assert 2 < loads.max() / loads.mean() < 4
+    assert (ids.sort().values.diff() > 0).all()
+
+
+def test_the_workload_reads_every_expert_before_it_reads_one_again():
+    batches = Workload(Model(32, 4, 8, 8), 1, device="cpu").batches
+    assert torch.cat([batch.topk_ids for batch in batches[:8]]).flatten().sort().values.tolist() == list(
+        range(32)
+    )

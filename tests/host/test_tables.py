@@ -1,0 +1,157 @@
+import json
+import multiprocessing
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launch import Tactic, Tile, explain, fused_moe
+from launch.planning.tactic import Gpu
+from launch.runtime.dispatch import H100, dry_run
+from launch.tuning import models, selection, tables
+from launch.tuning.space import BUCKETS, TILES, bucket_of
+from launch.tuning.tables import Entry, Key
+from tests.host.support import MODEL, empty, tactic
+
+KEY = Key(H100, MODEL.shape)
+SAMPLES = Path(__file__).with_name("samples")
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def save(location, key=KEY, **tokens_by_bucket):
+    buckets = {int(name[1:]): Entry(tactic(tokens), {}) for name, tokens in tokens_by_bucket.items()}
+    path = tables.save(key, buckets, location)
+    selection.reload_tables()
+    return path
+
+
+def choice(tokens):
+    with dry_run():
+        return explain(tokens, MODEL.make_experts("meta"), MODEL.top_k)
+
+
+@given(st.sets(st.integers(1, 10**5), min_size=1), st.integers(0, 10**6))
+def test_lookup_rounds_up_and_clamps(buckets, tokens):
+    assert bucket_of(tokens, sorted(buckets)) == min(
+        (b for b in buckets if b >= tokens), default=max(buckets)
+    )
+
+
+def test_calls_between_buckets_launch_the_next_buckets_tactic(profiles):
+    path = save(profiles, t1=16, t8=48, t96=80)
+    for tokens, bucket, width in [(1, 1, 16), (2, 8, 48), (9, 96, 80), (97, 96, 80), (100_000, 96, 80)]:
+        assert (choice(tokens).bucket, choice(tokens).table) == (bucket, path)
+        with dry_run() as specs:
+            fused_moe(
+                empty(tokens, 256), empty(tokens, 8), MODEL.make_experts("meta"), MODEL.make_router("meta")
+            )
+        assert [spec.tile.tokens for spec in specs if hasattr(spec, "tile")] == [width, width]
+
+
+def test_another_gpu_or_layer_does_not_match(profiles):
+    save(profiles, Key(H100._replace(name="NVIDIA H200"), MODEL.shape), t8=48)
+    save(profiles, Key(H100, MODEL.shape._replace(activation="gelu")), t8=48)
+    assert choice(8).table is None
+    assert "cost model" in str(choice(8))
+
+
+entries = st.builds(
+    Entry,
+    st.builds(Tactic, gemm1=st.sampled_from(TILES), gemm2=st.sampled_from(TILES)),
+    st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False, allow_infinity=False), max_size=2),
+)
+keys = st.builds(
+    Key, st.builds(Gpu, st.text(max_size=4), st.just("sm_90a"), st.just(132)), st.just(MODEL.shape)
+)
+
+
+@given(runs=st.lists(st.tuples(keys, st.dictionaries(st.integers(1, 6), entries)), min_size=1, max_size=4))
+def test_runs_merge_and_the_latest_wins(tmp_path_factory, runs):
+    path, expected = tmp_path_factory.mktemp("merge") / "all.json", {}
+    for key, buckets in runs:
+        assert tables.save(key, buckets, path) == path
+        expected.setdefault(key, {}).update(buckets)
+    assert tables.read(path) == expected
+
+
+def write_buckets(folder, first):
+    for tokens in range(first, first + 20):
+        tables.save(KEY, {tokens: Entry(tactic(16), {})}, folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_simultaneous_writers_lose_nothing(tmp_path):
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        pool.starmap(write_buckets, [(tmp_path, first) for first in (1, 21, 41, 61)])
+    (path,) = tmp_path.glob("*.json")
+    assert list(tables.read(path)[KEY]) == list(range(1, 81))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_read_the_same(profiles, encoding):
+    path = save(profiles, t8=48)
+    expected = tables.read(path)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert tables.read(path) == expected
+
+
+DAMAGE = {
+    "empty": lambda text: "",
+    "cut off": lambda text: text[:200],
+    "not an object": lambda text: "[]",
+    "unknown schedule": lambda text: text.replace("single", "quantum"),
+    "unknown field": lambda text: text.replace('"depth"', '"cluster"'),
+    "illegal tile": lambda text: text.replace('"tokens": 48', '"tokens": 4800'),
+    "quoted size": lambda text: text.replace('"hidden": 256', '"hidden": "256"'),
+    "newer format": lambda text: text.replace('"format": 1', '"format": 99'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_table_warns_and_is_never_overwritten(profiles, damage):
+    default = choice(8)
+    path = save(profiles, t8=48)
+    text = DAMAGE[damage](path.read_text())
+    path.write_text(text)
+    with pytest.warns(UserWarning, match=re.escape(str(path))):
+        assert choice(8) == default
+    with pytest.warns(UserWarning, match="left as it is"):
+        save(profiles, t8=80)
+    with pytest.warns(UserWarning, match="ignored"):
+        assert choice(8).tactic == tactic(80)
+    assert path.read_text() == text
+
+
+def test_the_variable_overrides_bucket_by_bucket(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.delenv(tables.VARIABLE, raising=False)
+    assert tables.locations()[0] == CHECKOUT / "profiles"
+    monkeypatch.setenv(tables.VARIABLE, str(tmp_path / "mine.json"))
+    save(tmp_path / "data/cute-moe/profiles", t8=16, t64=32)
+    save(tables.locations()[0], t8=48)
+    assert [choice(8).tactic, choice(9).tactic] == [tactic(48), tactic(32)]
+    selection.reload_tables()
+
+
+def test_a_table_of_format_1_opens_whole():
+    """Never edit the sample: a new format gets one of its own."""
+    path = SAMPLES / "format-1.json"
+    (table,) = json.loads(path.read_text())["tables"]
+    ((key, buckets),) = tables.read(path).items()
+    assert key == Key(Gpu(**table["gpu"]), models.resolve("qwen3-30b-a3b").shape)
+    assert tuple(buckets) == BUCKETS
+    for bucket in table["buckets"]:
+        entry = buckets[bucket["tokens"]]
+        assert entry.tactic == Tactic(**{name: Tile(**tile) for name, tile in bucket["tactic"].items()})
+        assert entry.measured == bucket["measured"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"), [("qwen3-30b-a3b", 1), ("mixtral-8x7b", 2), ("deepseek-v3", 8), ("llama4-maverick", 8)]
+)
+def test_the_benchmark_layers_have_shipped_tables(name, tp):
+    shape = models.resolve(name, tp=tp).shape
+    shipped = [t for path in (CHECKOUT / "profiles").glob("*.json") for t in tables.read(path).items()]
+    assert {tuple(buckets) for key, buckets in shipped if key.layer == shape} == {BUCKETS}
