@@ -22,18 +22,19 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
     kernel = pkgutil.resolve_name(spec.entry)
 
     # The DSL compiles a kernel only as part of a host function. This one never runs: it gives
-    # each parameter a type and a value of its own, since equal values would be merged.
+    # each parameter a type and a value of its own, since equal values would be merged. The grid
+    # is a run-time value too, or the block index would be folded into a constant.
     @cute.jit
-    def host(address: Int64, params: Any) -> None:
+    def host(blocks: Int32, address: Int64, params: Any) -> None:
         maps = [_placeholder_map(address + 16 * i) for i in range(spec.tensor_maps)]
         kernel(spec, *maps, params).launch(
-            grid=(1, 1, 1), block=(spec.threads, 1, 1), min_blocks_per_mp=spec.blocks_per_sm
+            grid=(blocks, 1, 1), block=(spec.threads, 1, 1), min_blocks_per_mp=spec.blocks_per_sm
         )
 
     options = f"--gpu-arch {arch} --keep-cubin --dump-dir {scratch}"
     if not cutlass.__version__.startswith("4.8."):
         options += " --divmod-semantics=python"
     params = spec.params(*(_SCALARS[code](0) for code in param_codes(spec.params)))
-    compiled = cute.compile(host, Int64(0), params, options=options)
+    compiled = cute.compile(host, Int32(1), Int64(0), params, options=options)
     (symbol,) = compiled.kernel_info
     return compiled.__cubin__, symbol, cutlass.__version__

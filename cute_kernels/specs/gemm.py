@@ -17,6 +17,7 @@ SLICE_BYTES = 128
 TOKEN_STEP = 16  # a tile's width is a multiple of this
 STAGING_BYTES = 4096  # each of a warpgroup's two epilogue buffers
 MAX_STAGES = 24
+_MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
 SM_SHARED_BYTES = 228 * 1024  # of which every block leaves 1 KiB to the driver
 
 
@@ -57,6 +58,9 @@ class Tile:
         room = 160 if self.blocks_per_sm == 1 else 64
         if sums > room:
             raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
+        stage, room = 2 * self.depth * (self.tokens + self.channels), _MAX_STAGE_BYTES // self.blocks_per_sm
+        if stage > room:
+            raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
 
     def __str__(self) -> str:
         blocks = f" x{self.blocks_per_sm}" if self.blocks_per_sm > 1 else ""

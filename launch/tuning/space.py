@@ -14,6 +14,7 @@ TILES = (
         for c in (64, 128)
         for d in (64, 128)
         for b in (1, 2)
+        if (t, c, d, b) != (64, 128, 128, 2)
     ),
     *(
         Tile(tokens=t, channels=128, depth=d, schedule="cooperative")

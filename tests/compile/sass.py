@@ -15,6 +15,7 @@ class Listing(NamedTuple):
     registers: int
     stack_bytes: int
     parameter_sizes: list[int]
+    reads_block_index: bool
 
 
 def _nvdisasm():
@@ -42,4 +43,5 @@ def disassemble(cubin):
         registers=attribute("REGCOUNT"),
         stack_bytes=attribute("FRAME_SIZE"),
         parameter_sizes=[(high << 8 | low) >> 2 for _, low, high in records],
+        reads_block_index="SR_CTAID.X" in text,
     )

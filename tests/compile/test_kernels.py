@@ -71,7 +71,7 @@ GEMMS = [
 @pytest.fixture(scope="module")
 def cubins():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONWARNINGS", "error")  # in the workers: the DSL's deprecations fail the build
+        patch.setenv("PYTHONWARNINGS", "error::DeprecationWarning")  # for the workers
         specs = [*GEMMS, *(spec for spec, _ in PORTABLE.values())]
         return {
             arch: compiler.binaries([s for s in specs if arch in s.architectures], arch)
@@ -83,8 +83,11 @@ def checked_opcodes(spec, binary):
     listing = disassemble(binary.cubin)
     sizes = [struct.calcsize(code) for code in param_codes(spec.params)]
     assert listing.parameter_sizes == [128] * spec.tensor_maps + sizes
+    assert listing.reads_block_index
     assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
     assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
+    if listing.opcodes["USETMAXREG"]:  # it would wait for ever for registers that the block lacks
+        assert listing.registers == 168
     assert listing.opcodes["ACQBULK"] > 0  # it waits for the launch before it
     return listing.opcodes
 
