@@ -70,6 +70,7 @@ def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashab
     workspace_bytes = plan.scratch_bytes() if WORKSPACE in operands else 0
     if state := _dry_run.get():
         state.specs.extend(launch.spec for launch in launches)
+    if state or not launches:
         return _Prepared(allocations, device, workspace_bytes, lambda addresses: None)
     return _Prepared(
         allocations, device, workspace_bytes, Program(driver.device(device.index), launches).launch
@@ -96,7 +97,7 @@ def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> di
         _check_workspace_apart(addresses, workspace_bytes)
     # Torch's allocator keeps scratch apart between streams, and alive for as long as a graph is.
     for name, shape, dtype in allocations:
-        tensor = tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+        tensor = tensors[name] = torch.empty(size=shape, dtype=dtype, device=device)
         addresses[name] = tensor.data_ptr()
     launch(addresses)
     return tensors

@@ -1,10 +1,12 @@
 """The parameter values of all of a plan's launches, in one buffer.
 
 Constants are written once. Each distinct address and tensor map has one cell, however many
-launches read it, so that a call fills them all with a single `struct.pack_into`.
+launches read it, so that a call fills them all with a single copy.
 """
 
 import ctypes
+import functools
+import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,11 +20,12 @@ _CELL = 8
 class Frame:
     def __init__(self, launches: Sequence[Launch], encode: Callable[[BoxLayout, int], bytes]) -> None:
         self._encode = encode
-        maps = list(dict.fromkeys(m for launch in launches for m in launch.maps))
-        self._maps = [(layout, tensor, offset) for (tensor, offset), layout in maps]
+        maps = self._maps = list(dict.fromkeys(m for launch in launches for m in launch.maps))
         self._refs = list(
             dict.fromkeys(v for launch in launches for v in launch.params if isinstance(v, Ref))
         )
+        self._tensors = sorted({ref.tensor for ref in [*self._refs, *(m.base for m in maps)]})
+        self._pick = operator.itemgetter(*self._tensors)
         self._variable = struct.Struct(f"{TENSOR_MAP_BYTES}s" * len(maps) + "Q" * len(self._refs))
         constants = sum(len(launch.params) for launch in launches)
         self._buffer = ctypes.create_string_buffer(self._variable.size + _CELL * constants)
@@ -41,9 +44,14 @@ class Frame:
             self.pointers.append((ctypes.c_void_p * len(cells))(*(base + cell for cell in cells)))
 
     def fill(self, addresses: Mapping[str, int]) -> None:
-        self._variable.pack_into(
-            self._buffer,
-            0,
-            *[self._encode(layout, addresses[tensor] + offset) for layout, tensor, offset in self._maps],
-            *[addresses[tensor] + offset for tensor, offset in self._refs],
+        self._buffer.raw = _packed(self, self._pick(addresses))
+
+    def pack(self, bases: tuple[int, ...]) -> bytes:
+        at = dict(zip(self._tensors, bases, strict=True))
+        return self._variable.pack(
+            *[self._encode(layout, at[tensor] + offset) for (tensor, offset), layout in self._maps],
+            *[at[tensor] + offset for tensor, offset in self._refs],
         )
+
+
+_packed = functools.lru_cache(maxsize=4096)(Frame.pack)  # a layer's addresses mostly recur at every step
