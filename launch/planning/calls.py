@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from launch.planning import gemms, routing
+from launch.planning import routing
+from launch.planning.gemms import Gemms
 from launch.planning.operand import Operands
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
 from launch.planning.routing import RouterOptions, Sorted
@@ -69,9 +70,10 @@ def plan_layer(
     order = Sorted(rows, offsets, *(plan.scratch(4 * rows) for _ in range(3)))
     h = Rows(plan.scratch(2 * rows * shape.intermediate), 2 * shape.intermediate)
     routing.add_sort(plan, operands, shape, router, order)
-    gemms.add_gemm1(plan, gpu, operands, options, tactic.gemm1, order, x_rows, h)
+    gemms = Gemms(plan, gpu, operands, options, order)
+    gemms.add_first(tactic.gemm1, x_rows, h)
     with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype) as out:
-        gemms.add_reduced_gemm2(plan, gpu, operands, options, tactic.gemm2, order, top_k, h, shared, out)
+        gemms.add_second_and_sum(tactic.gemm2, top_k, h, shared, out)
     _check_workspace(plan, operands)
     if tokens == 0:
         plan.launches.clear()
@@ -133,8 +135,8 @@ def plan_gemm1(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tac
     order, shape, tokens = _given_order(operands, options, "x")
     plan, dtype = Plan(), operands["w2"].dtype
     x = readable(plan, operands["x"].expect({"T": tokens, "H": shape.hidden}, [dtype]))
-    with writable(plan, operands, {"rows": order.rows, "I": shape.intermediate}, dtype) as h:
-        gemms.add_gemm1(plan, gpu, operands, options, _tactic(choice, gpu, shape, tokens).gemm1, order, x, h)
+    with writable(plan, operands, {"rows": order.rows, "I": shape.intermediate}, dtype, whole=False) as h:
+        Gemms(plan, gpu, operands, options, order).add_first(_tactic(choice, gpu, shape, tokens).gemm1, x, h)
     return plan
 
 
@@ -143,11 +145,12 @@ def plan_gemm2(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tac
     plan, dtype, tile = Plan(), operands["w2"].dtype, _tactic(choice, gpu, shape, tokens).gemm2
     h = readable(plan, operands["h"].expect({"rows": order.rows, "I": shape.intermediate}, [dtype]))
     shared = _shared(plan, operands, tokens, shape)
-    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype) as out:
-        if order.row_of_slot is not None:
-            gemms.add_reduced_gemm2(plan, gpu, operands, options, tile, order, shape.top_k, h, shared, out)
+    gemms, summed = Gemms(plan, gpu, operands, options, order), order.row_of_slot is not None
+    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype, whole=summed) as out:
+        if summed:
+            gemms.add_second_and_sum(tile, shape.top_k, h, shared, out)
         elif shared is None:
-            gemms.add_gemm2(plan, gpu, operands, options, tile, order, h, out)
+            gemms.add_second(tile, h, out)
         else:
             raise ValueError("shared is added to tokens, so it needs the SortedRows, not only offsets")
     _check_workspace(plan, operands)

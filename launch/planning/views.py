@@ -39,8 +39,10 @@ def _check_distinct_elements(out: Operand) -> None:
 
 
 @contextmanager
-def writable(plan: Plan, operands: Operands, shape: dict[str, int], dtype: torch.dtype) -> Iterator[Rows]:
-    """Where the launches planned inside this block write the call's `out`."""
+def writable(
+    plan: Plan, operands: Operands, shape: dict[str, int], dtype: torch.dtype, whole: bool = True
+) -> Iterator[Rows]:
+    """Where the launches planned inside this block write the call's `out`, or rows of it if not `whole`."""
     rows, columns = shape.values()
     if "out" not in operands:
         yield Rows(plan.output("out", (rows, columns), dtype), 2 * columns)
@@ -50,7 +52,7 @@ def writable(plan: Plan, operands: Operands, shape: dict[str, int], dtype: torch
     if (view := _in_place(out)) is not None:
         yield view
         return
-    packed = plan.scratch(2 * rows * columns, _COPIES)
+    packed = plan.scratch(2 * rows * columns, _COPIES) if whole else readable(plan, out).base
     yield Rows(packed, 2 * columns)
     params = CopyParams(packed, columns, 1, Ref("out"), out.strides[0], out.strides[1], columns)
     plan.launches.append(Launch(CopySpec(), rows, params))

@@ -192,6 +192,12 @@ def test_gemms_on_rows_that_arrive_sorted(tactic):
     assert_accurate(y[:200], reference.grouped_gemm2(h.double(), offsets, experts)[:200])
     assert_same(y[200:].view(torch.uint8), poison(10, 272))
 
+    transposed_h, transposed_y = torch.zeros(88, 210).bfloat16().T, poison(136, 210, dtype=y.dtype).T
+    launch.grouped_gemm1(x, offsets, experts, out=transposed_h, tactic=tactic)
+    launch.grouped_gemm2(transposed_h, offsets, experts, out=transposed_y, tactic=tactic)
+    assert_same(transposed_h, h)
+    assert_same(transposed_y.view(torch.int16), y.view(torch.int16))
+
 
 def test_the_default_tactic_at_sizes_between_buckets(profiles):
     experts = make_experts(16, 512, 256)
