@@ -63,7 +63,8 @@ class Gemms:
         rows = Rows(self.plan.scratch(2 * self.order.rows * hidden), 2 * hidden)
         self.add_second(tile, h, rows)
         spec = ReduceSpec(self._dtype, top_k, shared is not None)
-        params = ReduceParams(rows.base, self.order.row_of_slot, *(shared or (0, 0)), *out, hidden)
+        base, pitch = shared or (0, 0)
+        params = ReduceParams(rows.base, self.order.row_of_slot, base, pitch, out.base, out.pitch, hidden)
         blocks = self.order.rows // top_k * ceil_div(hidden, spec.threads * VECTOR)
         self.plan.launches.append(Launch(spec, blocks, params))
 

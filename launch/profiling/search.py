@@ -8,7 +8,7 @@ from cute_kernels.specs.gemm import Tile
 from launch.planning.tactic import Tactic
 from launch.profiling.referee import Referee
 
-_HEAT_SECONDS = 0.4
+_HEAT_SECONDS = 0.3
 _FINAL_SECONDS = 0.4
 
 
@@ -32,17 +32,19 @@ def _working_pair(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Ti
     return None
 
 
-def _best_two(referee: Referee, tactics: list[Tactic]) -> list[Tactic]:
-    times = referee.race(tactics, _HEAT_SECONDS)
-    return sorted(times, key=times.__getitem__)[:2]
+def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) -> list[Tactic]:
+    times = referee.race([replace(base, **{gemm: tile}) for tile in tiles], _HEAT_SECONDS)
+    return sorted(times, key=times.__getitem__)[:2] or [base]
 
 
 def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile]) -> Winner:
     """`firsts` and `seconds` are the candidates of each GEMM, the most promising first."""
     times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0])
     if start := _working_pair(referee, firsts, seconds):
-        by_gemm1 = _best_two(referee, [replace(start, gemm1=tile) for tile in firsts])
-        by_gemm2 = _best_two(referee, [replace(start, gemm2=tile) for tile in seconds])
+        # GEMM1 goes twice: with few tokens, its best tile depends on what GEMM2 can overlap with it.
+        by_gemm1 = _best_two(referee, start, "gemm1", firsts)
+        by_gemm2 = _best_two(referee, by_gemm1[0], "gemm2", seconds)
+        by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", firsts)
         finalists = [replace(first, gemm2=second.gemm2) for first in by_gemm1 for second in by_gemm2]
         times = referee.race([*finalists, start, predicted], _FINAL_SECONDS)
     if not times:

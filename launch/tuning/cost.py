@@ -1,7 +1,7 @@
 """Estimates a grouped GEMM's time, to rank tiles without running them.
 
 A GEMM takes about the longer of two times: that of its bytes through device memory, and that of
-the busiest SM's tiles. The constants were fitted to measured layers; only the order matters.
+the busiest SM's tiles. The constants were fitted to layers timed on an H200; only the order matters.
 """
 
 import functools
@@ -19,17 +19,17 @@ _LOAD_CLASSES = 16
 
 
 class Constants(NamedTuple):
-    """Times are in cycles of an SM."""
+    """Times are in cycles of an SM. These are effective values, and no data sheet's."""
 
-    memory_rate: float = 2200.0  # bytes a cycle, for the whole GPU
-    feed_rate: float = 55.0  # bytes a cycle into one SM
-    gather_cost: float = 1.2  # of a gathered byte, relative to one loaded by TMA
-    latency: float = 1300.0  # of a load
-    step_overhead: float = 150.0  # of a stage, for one warpgroup
-    tile_overhead: float = 600.0
-    epilogue_rate: float = 12.0  # sums a cycle, for one warpgroup
-    sharpness: float = 4.0  # of the switch between two limits; infinity would be `max`
-    tail: float = 0.5  # of a tile, lost at the end
+    memory_rate: float = 2950.0  # bytes a cycle, for the whole GPU
+    feed_rate: float = 170.0  # bytes a cycle into one SM
+    gather_cost: float = 4.8  # of a gathered byte, relative to one loaded by TMA
+    latency: float = 260.0  # of a load
+    step_overhead: float = 136.0  # of a stage, for one warpgroup
+    tile_overhead: float = 560.0
+    epilogue_rate: float = 8.5  # sums a cycle, for one warpgroup
+    sharpness: float = 3.1  # of the switch between two limits; infinity would be `max`
+    tail: float = 0.13  # of a tile, lost at the end
 
 
 FITTED = Constants()
@@ -75,10 +75,10 @@ def estimate(
         )
         traffic += 2 * experts * (channels * depth + rows * (depth + channels))
 
-    def waves(slots: int) -> float:
-        return slower(1.0, tiles / slots + c.tail * min(1.0, tiles / slots) ** c.sharpness)
-
-    busiest = max(own_time * waves(gpu.sms * tile.blocks_per_sm), shared_time * waves(gpu.sms)) / tiles
+    # Blocks that can share an SM do, even while other SMs have none: those were busy at the launch.
+    share = tiles / (gpu.sms * tile.blocks_per_sm)
+    waves = slower(1.0, share + c.tail * min(1.0, share) ** c.sharpness)
+    busiest = waves * max(own_time, shared_time * tile.blocks_per_sm) / tiles
     return slower(busiest, traffic / c.memory_rate)
 
 

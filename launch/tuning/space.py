@@ -7,24 +7,27 @@ from cute_kernels.specs.gemm import Tile
 
 BUCKETS = tuple(2**power for power in range(15))
 
+# Each of these is the fastest, for some GEMM of a real model, at some token count.
 TILES = (
-    *(
-        Tile(tokens=t, channels=c, depth=d, blocks_per_sm=b)
-        for t in (16, 32, 64)
-        for c in (64, 128)
-        for d in (64, 128)
-        for b in (1, 2)
-        if (t, c, d, b) != (64, 128, 128, 2)
-    ),
-    *(
-        Tile(tokens=t, channels=128, depth=d, schedule="cooperative")
-        for t in (16, 64, 128)
-        for d in (64, 128)
-    ),
-    *(Tile(tokens=t, channels=128, schedule="cooperative") for t in (192, 256)),
-    *(Tile(tokens=t, channels=256, schedule="cooperative") for t in (64, 128, 144, 160)),
-    *(Tile(tokens=t, channels=128, schedule="pingpong") for t in (32, 64, 128, 160)),
-    *(Tile(tokens=t, channels=64, schedule="pingpong") for t in (128, 256)),
+    # Weight streaming. Few channels spread few experts over more SMs. Half an SM's shared memory
+    # lets the next launch start its loads early.
+    Tile(tokens=16, channels=64, depth=128),
+    Tile(tokens=16, channels=64, depth=128, blocks_per_sm=2),
+    Tile(tokens=16, channels=128),
+    Tile(tokens=16, channels=128, blocks_per_sm=2),
+    Tile(tokens=32, channels=64, depth=128),
+    Tile(tokens=32, channels=128, depth=128),
+    Tile(tokens=32, channels=128, schedule="pingpong"),
+    Tile(tokens=64, channels=128, depth=128),
+    Tile(tokens=64, channels=128, blocks_per_sm=2),
+    # Prefill with a short K, where the epilogue must be hidden.
+    Tile(tokens=128, channels=128, schedule="pingpong"),
+    Tile(tokens=160, channels=128, schedule="pingpong"),
+    # Prefill with a long K.
+    Tile(tokens=192, channels=128, schedule="cooperative"),
+    Tile(tokens=128, channels=256, schedule="cooperative"),
+    Tile(tokens=144, channels=256, schedule="cooperative"),
+    Tile(tokens=160, channels=256, schedule="cooperative"),
 )
 
 

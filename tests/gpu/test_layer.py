@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import launch
-from launch import Experts, Tactic, fused_experts, reference, shard_experts
+from launch import Experts, Tactic, Tile, fused_experts, reference, shard_experts
 from launch.tuning.space import TILES
 from tests.gpu.support import (
     FAMILIES,
@@ -31,6 +31,14 @@ ACTIVATIONS = [
     {"limit": 0.75, "layout": "up_gate"},
     {"activation": "swiglu_oai", "layout": "interleaved"},
 ]
+# Legal, so a user may ask for them, though never the fastest.
+EXTREME_TILES = [
+    Tile(tokens=256, channels=128, depth=64, schedule="cooperative"),
+    Tile(tokens=256, channels=64, depth=128, schedule="pingpong"),
+    Tile(tokens=16, channels=256, depth=128, schedule="cooperative"),
+    Tile(tokens=128, channels=64, blocks_per_sm=2),
+    Tile(tokens=160, channels=128),
+]
 
 
 def ids_with_loads(loads):
@@ -39,7 +47,7 @@ def ids_with_loads(loads):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("tile", [*TILES, *EXTREME_TILES], ids=str)
 def test_every_tile_at_every_width(tile, dtype):
     """More tiles than blocks, a ragged K and N, and experts that fill each width and overflow it."""
     loads = [0, 1, *range(15, 290, 15), 16, 128, 256, 0, 1111]

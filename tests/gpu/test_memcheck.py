@@ -56,6 +56,7 @@ def test_memcheck_is_clean():
         "--kernel-name",
         "kns=kernel_cutlass",
     ]
+    watch += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*watch, sys.executable, "-m", __name__]
     result = subprocess.run(
