@@ -85,10 +85,15 @@ def estimate(
 @functools.lru_cache(maxsize=1024)
 def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], list[Tile]]:
     """All tiles, fastest first, for GEMM1 and for GEMM2."""
-    loads = list(_expert_loads(shape, tokens))
+    loads, mean = list(_expert_loads(shape, tokens)), tokens * shape.top_k / shape.experts
+
+    def misfit(tile: Tile) -> bool:
+        """Far too narrow or too wide for the load. The estimate was not fitted there."""
+        return not min(128, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
         specs = [GemmSpec(tile, shape.dtype, 256, gather=gather) for tile in TILES]
-        return [s.tile for s in sorted(specs, key=lambda spec: estimate(gpu, loads, channels, depth, spec))]
+        specs.sort(key=lambda spec: (misfit(spec.tile), estimate(gpu, loads, channels, depth, spec)))
+        return [spec.tile for spec in specs]
 
     return rank(shape.w13_rows, shape.hidden, True), rank(shape.hidden, shape.intermediate, False)
