@@ -33,8 +33,19 @@ def load_word_from_l2(address: Int64) -> Int32:
     return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
+def load_integer_now(address: Int64, dtype: str) -> Int32 | Int64:
+    """The compiler would move a plain load behind any branch that skips its uses."""
+    kind = DTYPES[dtype]
+    return ptx(f"ld.relaxed.gpu.global.b{kind.width} out0, [in0];", address, returns=(kind,))
+
+
 def prefetch(address: Int64) -> None:
     ptx("prefetch.global.L1 [in0];", address)
+
+
+def prefetch_to_l2(address: Int64) -> None:
+    """Safe before the wait for the previous launch, since L2 sees that launch's writes."""
+    ptx("prefetch.global.L2 [in0];", address)
 
 
 def load_vector(address: Int64, wanted: Boolean | bool = True) -> Vector:
@@ -82,3 +93,37 @@ def gather_vector(target: Int32, base: Int64, row: Int32, pitch: Int32, size: In
         "@p cp.async.cg.shared.global.L2::256B [in0], [source], 16, in4; }",
         target, base, row, pitch, size,
     )  # fmt: skip
+
+
+def stage_vector(target: Int32, address: Int64, wanted: Boolean) -> None:
+    """Starts a copy to shared memory, which holds no register. Zeros, and no access, unless `wanted`."""
+    ptx(
+        "{ .reg .pred p; setp.eq.b32 p, in2, 0; cp.async.cg.shared.global [in0], [in1], 16, p; }",
+        target, address, Int32(wanted),
+    )  # fmt: skip
+
+
+def wait_until_staged() -> None:
+    ptx("cp.async.wait_all;")
+
+
+def post_vector(address: Int64, words: Vector) -> None:
+    """A store that another GPU may be polling. Each word arrives whole, but on its own."""
+    ptx("st.relaxed.sys.global.v4.b32 [in0], {in1, in2, in3, in4};", address, *words)
+
+
+def poll_vector(address: Int64) -> Vector:
+    return ptx("ld.relaxed.sys.global.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
+
+
+def post_word(address: Int64, word: Int32) -> None:
+    ptx("st.relaxed.sys.global.b32 [in0], in1;", address, word)
+
+
+def store_pair(address: Int64, first: Int32, second: Int32) -> None:
+    ptx("st.global.v2.b32 [in0], {in1, in2};", address, first, second)
+
+
+def count_in_cycle(address: Int64, last: Int32) -> Int32:
+    """Returns a counter, and advances it: by one, or from `last` back to 0."""
+    return ptx("atom.relaxed.gpu.global.inc.u32 out0, [in0], in1;", address, last, returns=(Int32,))

@@ -32,9 +32,10 @@ def pack(dtype: str, low: Float32, high: Float32) -> Int32:
 
 
 def unpack(dtype: str, word: Int32) -> Sequence[Float32]:
-    convert = f"cvt.f32.{_SUFFIX[dtype]}"
+    if dtype == "bfloat16":  # `cvt` would take three instructions
+        return bits_float(word << 16), bits_float(word & -(2**16))
     return ptx(
-        f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, in0; {convert} out0, low; {convert} out1, high; }}",
+        "{ .reg .b16 low, high; mov.b32 {low, high}, in0; cvt.f32.f16 out0, low; cvt.f32.f16 out1, high; }",
         word, returns=(Float32, Float32),
     )  # fmt: skip
 
@@ -45,3 +46,42 @@ def float_bits(value: Float32) -> Int32:
 
 def bits_float(bits: Int32) -> Float32:
     return ptx("mov.b32 out0, in0;", bits, returns=(Float32,))
+
+
+def pack_e4m3(low: Float32, high: Float32) -> Int32:
+    """Rounds two values to FP8, saturating, into the low half of a word."""
+    return ptx(
+        "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, in1, in0; cvt.u32.u16 out0, pair; }",
+        low, high, returns=(Int32,),
+    )  # fmt: skip
+
+
+def unpack_e4m3(code: Int32) -> Float32:
+    """The value of a word's lowest byte."""
+    halves = ptx(
+        "{ .reg .b16 pair; cvt.u16.u32 pair, in0; cvt.rn.f16x2.e4m3x2 out0, pair; }", code, returns=(Int32,)
+    )
+    return unpack("float16", halves)[0]
+
+
+def divide_exactly(value: Float32, divisor: Float32 | float) -> Float32:
+    """Correctly rounded, even by a constant, so that quantised codes match the reference's."""
+    return ptx("div.rn.f32 out0, in0, in1;", value, Float32(divisor), returns=(Float32,))
+
+
+def multiply_add(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
+    """Rounded once."""
+    return ptx("fma.rn.f32 out0, in0, in1, in2;", a, Float32(b), Float32(c), returns=(Float32,))
+
+
+def limit_size(value: Float32, limit: Float32) -> Float32:
+    """Clamps to plus or minus a positive limit. NaN stays."""
+    return ptx("min.NaN.xorsign.abs.f32 out0, in0, in1;", value, limit, returns=(Float32,))
+
+
+def magnitude(value: Float32) -> Float32:
+    return ptx("abs.f32 out0, in0;", value, returns=(Float32,))
+
+
+def smaller(a: Float32, b: Float32) -> Float32:
+    return ptx("min.f32 out0, in0, in1;", a, b, returns=(Float32,))

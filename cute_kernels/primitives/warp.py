@@ -1,5 +1,8 @@
 """Operations in which all 32 lanes of a warp take part."""
 
+import operator
+from collections.abc import Callable
+
 from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.primitives.ptx import ptx
@@ -24,10 +27,16 @@ def reduce_int(operation: str, value: Int32) -> Int32:
     return ptx(f"redux.sync.{operation}.s32 out0, in0, 0xffffffff;", value, returns=(Int32,))
 
 
-def sum_float(value: Float32) -> Float32:
+def reduce_float(combine: Callable[[Float32, Float32], Float32], value: Float32, lanes: int = 32) -> Float32:
+    """Over each aligned group of `lanes` lanes."""
     for distance in (16, 8, 4, 2, 1):
-        value += cute.arch.shuffle_sync_bfly(value, distance)
+        if distance < lanes:
+            value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
     return value
+
+
+def sum_float(value: Float32) -> Float32:
+    return reduce_float(operator.add, value)
 
 
 def sum_of_lower_lanes(value: Int32) -> Int32:

@@ -1,20 +1,14 @@
 """Sums each token's expert rows in fp32, in the order of its choices."""
 
-from collections.abc import Sequence
-
 import cutlass
 from cutlass import Int32, Int64, cute
 
+from cute_kernels.numerics.vectors import sum_in_order
 from cute_kernels.primitives.memory import Vector, load_vector, load_word_from_l2, store_vector
 from cute_kernels.primitives.ptx import keep_parameters
-from cute_kernels.primitives.scalar import divide, divide_up, pack, unpack
+from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.rows import ReduceParams, ReduceSpec
-
-
-def _sum_words(dtype: str, words: Sequence[Int32]) -> Int32:
-    lows, highs = zip(*(unpack(dtype, word) for word in words), strict=True)
-    return pack(dtype, sum(lows[1:], lows[0]), sum(highs[1:], highs[0]))
 
 
 def _sum_rows(spec: ReduceSpec, p: ReduceParams, token: Int64, rows: list[Int32], byte: Int64) -> Vector:
@@ -22,7 +16,7 @@ def _sum_rows(spec: ReduceSpec, p: ReduceParams, token: Int64, rows: list[Int32]
     terms = [load_vector(p.rows + Int64(row) * pitch + byte, row >= 0) for row in rows]
     if spec.shared:
         terms.append(load_vector(p.shared + token * p.shared_pitch + byte))
-    return [_sum_words(spec.dtype, words) for words in zip(*terms, strict=True)]
+    return sum_in_order(spec.dtype, terms)
 
 
 @cute.kernel

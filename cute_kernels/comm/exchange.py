@@ -1,0 +1,135 @@
+"""Sums vectors over ranks, with the data as its own flag: a word is EMPTY until it has arrived.
+
+One-shot: every rank gets every rank's unit. Two-shot: unit u goes to rank `u % world`, which sums
+it and passes the sum on. Either way sums are fp32, in rank order, and rounded once.
+
+A rank has three buffers, and uses them in turn. At the end of a call it has heard from every peer,
+so all have left the previous call, whose buffer it now empties. Peers touch that buffer again two
+calls later, after hearing from this rank's next call, and so after the emptying.
+"""
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from cute_kernels.comm.context import Context
+from cute_kernels.numerics.vectors import sum_in_order
+from cute_kernels.primitives import memory
+from cute_kernels.primitives.invariant import Invariant
+from cute_kernels.primitives.memory import Vector, global_array
+from cute_kernels.primitives.scalar import divide, select
+from cute_kernels.specs.comm import BUFFERS, EMPTY, UNIT_BYTES, Exchange
+
+_TURN, _LAST_EXTENT, _FINISHED, _FAILED = range(4)  # the words of the state
+_NANS = 0x7FFF7FFF  # in both 16-bit types
+
+
+def _post(address: Int64, words: Vector) -> None:
+    memory.post_vector(address, [select(word != EMPTY, word, 0) for word in words])
+
+
+def _any_empty(words: list[Int32]) -> Boolean:
+    empty = words[0] == EMPTY
+    for word in words[1:]:
+        empty |= word == EMPTY
+    return empty
+
+
+class Mailboxes(Invariant):
+    """Built after the wait for the previous launch. The state is on the device, so graphs replay.
+
+    Once a wait has run out, a rank sends nothing more and gives only NaN, so its peers fail too.
+    """
+
+    def __init__(self, c: Context, rule: Exchange) -> None:
+        self.c, self.rule, self.rank = c, rule, c.p.rank
+        self.state = global_array(c.p.state, Int32)
+        self.turn, self.last_extent = self.state[_TURN], self.state[_LAST_EXTENT]
+        self.healthy = self.state[_FAILED] == 0
+        self.deadline = Int64(cute.arch.globaltimer()) + select(self.healthy, c.p.timeout_ns, 0)
+        self.token_units = c.p.cluster * (c.spec.threads // 32)
+
+    def _buffer(self, rank: Int32 | int, turn: Int32) -> Int64:
+        return global_array(self.c.p.peers, Int64)[rank] + Int64(turn) * self.c.p.buffer_bytes
+
+    def _box(self, writer: Int32 | int, reader: Int32 | int, index: Int32) -> Int64:
+        buffer = self._buffer(self.rule.holder(writer, reader), self.turn)
+        return buffer + Int64(index) * UNIT_BYTES + Int64(16 * cute.arch.lane_idx())
+
+    def _unit(self, token: Int32) -> Int32:
+        return token * self.token_units + (self.c.vector >> 5)
+
+    def _owner(self, token: Int32) -> Int32:
+        return divide(self._unit(token), self.rule.world)[1]
+
+    def _term_box(self, token: Int32, writer: Int32 | int, reader: Int32 | int) -> Int64:
+        index = self.rule.term_box(self._unit(token), self._owner(token), writer, reader)
+        return self._box(writer, reader, index)
+
+    def _sum_box(self, token: Int32, reader: Int32 | int) -> Int64:
+        owner = self._owner(token)
+        return self._box(owner, reader, self.rule.sum_box(self._unit(token), owner))
+
+    def _audience(self) -> list[Int32 | int]:
+        """The readers that a message to all ranks is written for. With pull, one box serves them all."""
+        return [self.rank] if self.rule.pull else list(range(self.rule.world))
+
+    @cute.jit
+    def _collect(self, boxes: list[Int64]) -> tuple[list[Int32], Boolean]:
+        """The words in the boxes, and whether all came in time."""
+        words = [Int32(0)] * (4 * len(boxes))
+        missing, waiting = Boolean(True), Boolean(True)
+        while waiting:
+            words = [word for box in boxes for word in memory.poll_vector(box)]
+            missing = _any_empty(words)
+            waiting = missing
+            if missing:
+                waiting = Int64(cute.arch.globaltimer()) < self.deadline
+        if missing:
+            self.state[_FAILED] = Int32(1)
+            memory.post_word(self.c.p.alarm, Int32(1))
+        return words, self.healthy & (not missing)
+
+    def _sum_terms(self, token: Int32) -> tuple[Vector, Boolean]:
+        writers = range(self.rule.world)
+        words, whole = self._collect([self._term_box(token, writer, self.rank) for writer in writers])
+        # Starting from +0 means that no sum is -0, whichever way the terms' zeros were sent.
+        terms = [[Int32(0)] * 4, *(words[4 * writer : 4 * writer + 4] for writer in writers)]
+        return sum_in_order(self.c.spec.dtype, terms), whole
+
+    @cute.jit
+    def send(self, token: Int32, words: Vector) -> None:
+        readers = [self._owner(token)] if cutlass.const_expr(self.rule.two_shot) else self._audience()
+        if self.healthy:
+            for i in cutlass.range_constexpr(len(readers)):
+                _post(self._term_box(token, self.rank, readers[i]), words)
+
+    @cute.jit
+    def relay(self, token: Int32) -> None:
+        """The middle step of two-shot."""
+        readers = self._audience()
+        if self._owner(token) == self.rank:
+            total, whole = self._sum_terms(token)
+            if whole:
+                for i in cutlass.range_constexpr(len(readers)):
+                    _post(self._sum_box(token, readers[i]), total)
+
+    def receive(self, token: Int32) -> Vector:
+        two_shot = self.rule.two_shot
+        total, whole = (
+            self._collect([self._sum_box(token, self.rank)]) if two_shot else self._sum_terms(token)
+        )
+        return [select(whole, word, _NANS) for word in total]
+
+    @cute.jit
+    def close(self) -> None:
+        """Empties the previous call's buffer. The last block to get here moves the state on."""
+        c = self.c
+        previous = self._buffer(self.rank, select(self.turn > 0, self.turn - 1, BUFFERS - 1))
+        threads = c.blocks * c.spec.threads
+        for vector in range(c.block * c.spec.threads + c.thread, self.last_extent * 32, threads):
+            memory.store_vector(previous + 16 * Int64(vector), [Int32(EMPTY)] * 4)
+        cute.arch.sync_threads()  # every thread has read the state
+        if c.thread == 0:
+            if memory.count_in_cycle(c.p.state + 4 * _FINISHED, c.blocks - 1) == c.blocks - 1:
+                self.state[_TURN] = select(self.turn < BUFFERS - 1, self.turn + 1, 0)
+                self.state[_LAST_EXTENT] = self.rule.extent(c.p.tokens * self.token_units)
