@@ -1,18 +1,26 @@
 """Mixture-of-Experts inference kernels in the CuTe DSL."""
 
 from cute_kernels.specs.gemm import Tile
+from launch.collective import allreduce
+from launch.comm.communicator import Communicator
 from launch.experts import Experts, shard_experts
 from launch.layer import explain, fused_experts, fused_moe, route, workspace_size
+from launch.norm import ExpertOutputs, Norm, Normed
 from launch.planning.tactic import Tactic
 from launch.router import Router
 from launch.steps import SortedRows, grouped_gemm1, grouped_gemm2, sort_by_expert
 
 __all__ = [
+    "Communicator",
+    "ExpertOutputs",
     "Experts",
+    "Norm",
+    "Normed",
     "Router",
     "SortedRows",
     "Tactic",
     "Tile",
+    "allreduce",
     "explain",
     "fused_experts",
     "fused_moe",

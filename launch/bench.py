@@ -7,11 +7,30 @@ import torch
 import typer
 
 from launch import cli
-from launch.profiling import benchmark, timer
+from launch.profiling import allreduce, benchmark, timer
 from launch.runtime import driver
 from launch.tuning.models import Model
 
 __all__: list[str] = []
+
+
+def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
+    with allreduce.torchrun_group() as rank:
+        setting = {"gpu": driver.current_hopper().name, "world": torch.distributed.get_world_size()}
+        timings = allreduce.bench(model.hidden, model.dtype, counts)
+    if rank != 0:
+        return
+    rows = [(t.tokens, t.strategy, t.us, t.others_us.get("separate")) for t in timings]
+    if as_json:
+        results = [dict(zip(["tokens", "strategy", "us", "separate_us"], row, strict=True)) for row in rows]
+        print(
+            json.dumps(setting | {"hidden": model.hidden, "dtype": model.dtype, "results": results}, indent=2)
+        )
+    else:
+        print(
+            f"Allreduce, residual and norm at H {model.hidden}, over {setting['world']} of {setting['gpu']}"
+        )
+        cli.print_table(["tokens", "strategy", "µs", "all_reduce and separate steps, µs"], rows)
 
 
 @cli.with_model_options
@@ -20,9 +39,13 @@ def main(
     tokens: Annotated[str, typer.Option(help="Token counts.")] = "1,8,64,512,4096,16384",
     uniform: Annotated[bool, typer.Option("--uniform", help="Load all experts equally.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    of_allreduce: cli.Allreduce = False,
 ) -> None:
     """Time an MoE layer on cold weights, beside its floor and torch._grouped_mm."""
     counts = cli.parse_counts("--tokens", tokens)
+    if of_allreduce:
+        _bench_allreduce(model, counts, as_json)
+        return
     if not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to time on")
     gpu, rows = driver.current_hopper(), []

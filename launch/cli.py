@@ -36,6 +36,9 @@ _MODEL_OPTIONS = {
     "dtype": _option(str, "bf16 or fp16. By default the config's, or else bf16."),
 }
 
+_ALLREDUCE_HELP = "Under torchrun: the allreduce at the model's hidden size, in place of the layer."
+Allreduce = Annotated[bool, typer.Option("--allreduce", help=_ALLREDUCE_HELP)]
+
 errors = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
@@ -85,10 +88,10 @@ def _cell(value: object) -> str:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars(shown: bool = True) -> Iterator[Progress]:
     columns = [TextColumn("{task.description:10}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()]
     tasks: dict[str, TaskID] = {}
-    with Bars(*columns, console=errors) as bars:
+    with Bars(*columns, console=errors, disable=not shown) as bars:
 
         def report(phase: str, done: int, total: int) -> None:
             if phase not in tasks:

@@ -1,8 +1,15 @@
 """The whole MoE layer. Calls are asynchronous, on the current stream of their tensors' device."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
+from launch.collective import finish
+from launch.comm.communicator import Communicator
 from launch.experts import Experts
+from launch.norm import Norm, Normed
+from launch.planning.allreduce import Tail
 from launch.planning.calls import most_scratch, plan_layer, plan_route
 from launch.planning.operand import expect_integer, expect_type, operands_of
 from launch.planning.tactic import Tactic
@@ -20,6 +27,19 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     return results["topk_ids"], results["topk_weights"]
 
 
+def _run(
+    tensors: dict[str, Any], options: tuple[Any, ...], comm: Communicator | None, norm: Norm | None
+) -> Tensor | Normed:
+    if comm is None and norm is None:
+        return execute(plan_layer, tensors, *options)["out"]
+    out = tensors.pop("out")
+
+    def stage(run: Callable[..., Any], extras: dict[str, Any], tail: Tail | None) -> dict[str, Tensor]:
+        return run(plan_layer, tensors | extras, *options, tail)
+
+    return finish(stage, tensors["x"], comm, norm, out, None)
+
+
 def fused_moe(
     x: Tensor,
     logits: Tensor,
@@ -31,7 +51,9 @@ def fused_moe(
     num_tokens: Tensor | None = None,
     tactic: Tactic | None = None,
     workspace: Tensor | None = None,
-) -> Tensor:
+    comm: Communicator | None = None,
+    norm: Norm | None = None,
+) -> Any:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does."""
     expect_type("experts", experts, Experts)
     expect_type("router", router, Router)
@@ -45,9 +67,7 @@ def fused_moe(
         "workspace": workspace,
         **experts._tensors,
     }
-    return execute(plan_layer, tensors, experts._options, router._options, selection.given_or_best(tactic))[
-        "out"
-    ]
+    return _run(tensors, (experts._options, router._options, selection.given_or_best(tactic)), comm, norm)
 
 
 def fused_experts(
@@ -61,7 +81,9 @@ def fused_experts(
     num_tokens: Tensor | None = None,
     tactic: Tactic | None = None,
     workspace: Tensor | None = None,
-) -> Tensor:
+    comm: Communicator | None = None,
+    norm: Norm | None = None,
+) -> Any:
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
     Args:
@@ -74,6 +96,8 @@ def fused_experts(
         num_tokens: One integer on the device. Tokens from there on go to no expert.
         tactic: Used in place of the table's or the cost model's choice.
         workspace: uint8 scratch of `workspace_size` bytes. By default it comes from torch's allocator.
+        comm: Also sum over these ranks, in the launch that sums each token's experts.
+        norm: Apply this in that launch too, and return a `Normed`.
     """
     expect_type("experts", experts, Experts)
     tensors = {
@@ -86,7 +110,7 @@ def fused_experts(
         "workspace": workspace,
         **experts._tensors,
     }
-    return execute(plan_layer, tensors, experts._options, None, selection.given_or_best(tactic))["out"]
+    return _run(tensors, (experts._options, None, selection.given_or_best(tactic)), comm, norm)
 
 
 def workspace_size(tokens: int, experts: Experts, top_k: int) -> int:

@@ -1,13 +1,13 @@
 """`python -m launch.profile`, and the same as a function."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from launch import cli
-from launch.profiling import profiler
+from launch.profiling import allreduce, profiler
 from launch.profiling.profiler import Profile
 from launch.tuning import models, tables
 from launch.tuning.models import Model
@@ -44,8 +44,23 @@ def _show(report: Profile, out: Path | None) -> None:
     rows = [(*left, *right) for left, right in zip(tactics, figures, strict=True)]
     cli.print_table([*headings, "µs", "TFLOP/s", "TB/s", "floor µs", "/ floor"], rows)
     print(f"Measured on {report.gpu}, and saved in {report.table}")
+    _show_how_to_use(out)
+
+
+def _show_how_to_use(out: Path | None) -> None:
     if out is not None and out.resolve() not in [place.resolve() for place in tables.locations()]:
         print(f"To use it, set {tables.VARIABLE}={out.resolve()}")
+
+
+def _profile_allreduce(model: Model, buckets: Sequence[int], out: Path | None) -> None:
+    with allreduce.torchrun_group() as rank, cli.progress_bars(shown=rank == 0) as progress:
+        timings, table = allreduce.profile(model.hidden, model.dtype, buckets, out, progress)
+    if rank == 0:
+        others = [", ".join(f"{name} {us:.1f}" for name, us in t.others_us.items()) for t in timings]
+        rows = [(*timing[:3], text) for timing, text in zip(timings, others, strict=True)]
+        cli.print_table(["tokens", "strategy", "µs", "the others"], rows)
+        print(f"Saved in {table}")
+        _show_how_to_use(out)
 
 
 _BUCKETS_HELP = "Token counts, such as 1,8,96. By default the powers of two up to 16384."
@@ -57,9 +72,13 @@ def main(
     model: Model,
     buckets: Annotated[str | None, typer.Option(help=_BUCKETS_HELP, show_default=False)] = None,
     out: Annotated[Path | None, typer.Option(help=_OUT_HELP, show_default=False)] = None,
+    of_allreduce: cli.Allreduce = False,
 ) -> None:
     """Measure the fastest tactic of an MoE layer for each token bucket, and save the table."""
     counts = BUCKETS if buckets is None else cli.parse_counts("--buckets", buckets)
+    if of_allreduce:
+        _profile_allreduce(model, counts, out)
+        return
     print(f"Profiling {cli.describe(model)}", flush=True)
     with cli.progress_bars() as progress:
         report = profiler.run(model, counts, out, progress)

@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from launch.tuning import selection, tables
+
+# Ranks that are streams must not queue behind one another. CUDA reads this when it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from launch.planning import routing
+from launch.planning.allreduce import Tail, add_allreduce, sorted_source
 from launch.planning.gemms import Gemms
 from launch.planning.operand import Operands
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
@@ -54,6 +55,7 @@ def plan_layer(
     options: ExpertOptions,
     router: RouterOptions | None,
     choice: Tactic | Chooser,
+    tail: Tail | None = None,
 ) -> Plan:
     """`fused_moe` with a router, and `fused_experts` without."""
     dtype = operands["w2"].dtype
@@ -72,8 +74,15 @@ def plan_layer(
     routing.add_sort(plan, operands, shape, router, order)
     gemms = Gemms(plan, gpu, operands, options, order)
     gemms.add_first(tactic.gemm1, x_rows, h)
-    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype) as out:
-        gemms.add_second_and_sum(tactic.gemm2, top_k, h, shared, out)
+    sizes = {"T": tokens, "H": shape.hidden}
+    if tail is None:
+        with writable(plan, operands, sizes, dtype) as out:
+            gemms.add_second_and_sum(tactic.gemm2, top_k, h, shared, out)
+    else:
+        source = sorted_source(
+            gemms.add_second_into_scratch(tactic.gemm2, h), order.row_of_slot, top_k, shared
+        )
+        add_allreduce(plan, gpu, operands, tail, *source, sizes, dtype)
     _check_workspace(plan, operands)
     if tokens == 0:
         plan.launches.clear()

@@ -54,14 +54,18 @@ class Gemms:
         follows_first = bool(launches) and isinstance(launches[-1].spec, GemmSpec)
         launches.append(self._launch(spec, "w2", "b2", h, out)._replace(overlap=follows_first))
 
+    def add_second_into_scratch(self, tile: Tile, h: Rows) -> Rows:
+        pitch = 2 * self.operands["w2"].shape[1]
+        rows = Rows(self.plan.scratch(self.order.rows * pitch), pitch)
+        self.add_second(tile, h, rows)
+        return rows
+
     def add_second_and_sum(self, tile: Tile, top_k: int, h: Rows, shared: Rows | None, out: Rows) -> None:
         """Where a token's sum has one term, the GEMM writes the output itself."""
         if top_k == 1 and shared is None:
             self.add_second(tile, h, out, scatter=True)
             return
-        hidden = self.operands["w2"].shape[1]
-        rows = Rows(self.plan.scratch(2 * self.order.rows * hidden), 2 * hidden)
-        self.add_second(tile, h, rows)
+        hidden, rows = self.operands["w2"].shape[1], self.add_second_into_scratch(tile, h)
         spec = ReduceSpec(self._dtype, top_k, shared is not None)
         base, pitch = shared or (0, 0)
         params = ReduceParams(rows.base, self.order.row_of_slot, base, pitch, out.base, out.pitch, hidden)

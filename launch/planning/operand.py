@@ -43,6 +43,16 @@ class Operand(NamedTuple):
             )
         return self
 
+    def expect_aligned(self) -> "Operand":
+        """Every row starts on a multiple of 16 bytes."""
+        outer = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
+        if self.misalignment or any(stride * self.dtype.itemsize % 16 for stride in outer):
+            raise ValueError(
+                f"{self.name} has strides {list(self.strides)} and starts {self.misalignment} bytes past "
+                "a multiple of 16; every row must start on one"
+            )
+        return self
+
 
 Operands = Mapping[str, Operand]
 
@@ -87,6 +97,10 @@ def operands_of(tensors: Mapping[str, Any]) -> Operands:
 
 def optional_dtype(operands: Operands, name: str) -> str | None:
     return operands[name].dtype_name if name in operands else None
+
+
+def expect_scalar(operand: Operand, dtypes: Collection[torch.dtype]) -> None:
+    operand.expect({"one element": 1} if operand.shape else {}, dtypes)
 
 
 def expect_integer(name: str, value: object, low: int, high: int = INT32_LIMIT - 1) -> None:

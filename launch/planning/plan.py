@@ -45,6 +45,7 @@ class Launch(NamedTuple):
     params: tuple[Any, ...]  # a `spec.params`
     maps: tuple[TensorMap, ...] = ()
     overlap: bool = True  # it may start before the previous launch has ended
+    cluster: int = 1
 
 
 @dataclass

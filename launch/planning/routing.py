@@ -25,6 +25,7 @@ from launch.planning.operand import (
     Operands,
     expect_choice,
     expect_integer,
+    expect_scalar,
     optional_dtype,
 )
 from launch.planning.plan import Launch, Plan, Ref, optional_ref
@@ -153,8 +154,7 @@ def add_sort(
         )
         dtypes, strides = ("int32", "float32"), (top_k, 1, top_k, 1)
     if "num_tokens" in operands:
-        count = operands["num_tokens"]
-        count.expect({"one element": 1} if count.shape else {}, INTEGERS)
+        expect_scalar(operands["num_tokens"], INTEGERS)
 
     most_blocks = sort_blocks(tokens, top_k, rule is not None)
     block_tokens = max(1, ceil_div(tokens, most_blocks))

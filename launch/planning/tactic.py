@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cute_kernels.specs.comm import STRATEGIES
 from cute_kernels.specs.gemm import GemmSpec, Tile
-from launch.planning.operand import expect_type
+from launch.planning.operand import expect_choice, expect_type
+
+GROUP = "group"  # the strategy of leaving the sum to the process group
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,3 +51,18 @@ class LayerShape(NamedTuple):
     @property
     def w13_rows(self) -> int:
         return self.intermediate * (2 if self.gated else 1)
+
+
+class AllreduceShape(NamedTuple):
+    """The same for an allreduce."""
+
+    world: int
+    hidden: int
+
+
+@dataclass(frozen=True)
+class AllreduceTactic:
+    strategy: str
+
+    def __post_init__(self) -> None:
+        expect_choice("strategy", self.strategy, (*STRATEGIES, GROUP))

@@ -40,19 +40,24 @@ def _check_distinct_elements(out: Operand) -> None:
 
 @contextmanager
 def writable(
-    plan: Plan, operands: Operands, shape: dict[str, int], dtype: torch.dtype, whole: bool = True
+    plan: Plan,
+    operands: Operands,
+    shape: dict[str, int],
+    dtype: torch.dtype,
+    whole: bool = True,
+    name: str = "out",
 ) -> Iterator[Rows]:
-    """Where the launches planned inside this block write the call's `out`, or rows of it if not `whole`."""
+    """Where the launches planned inside this block write the call's output, or rows of it if not `whole`."""
     rows, columns = shape.values()
-    if "out" not in operands:
-        yield Rows(plan.output("out", (rows, columns), dtype), 2 * columns)
+    if name not in operands:
+        yield Rows(plan.output(name, (rows, columns), dtype), 2 * columns)
         return
-    out = operands["out"].expect(shape, [dtype])
+    out = operands[name].expect(shape, [dtype])
     _check_distinct_elements(out)
     if (view := _in_place(out)) is not None:
         yield view
         return
     packed = plan.scratch(2 * rows * columns, _COPIES) if whole else readable(plan, out).base
     yield Rows(packed, 2 * columns)
-    params = CopyParams(packed, columns, 1, Ref("out"), out.strides[0], out.strides[1], columns)
+    params = CopyParams(packed, columns, 1, Ref(name), out.strides[0], out.strides[1], columns)
     plan.launches.append(Launch(CopySpec(), rows, params))

@@ -58,13 +58,9 @@ class ExpertOptions(NamedTuple):
 
 
 def _check_matrices(w: Operand) -> None:
-    w.expect_dense_last()
-    outer = [stride for size, stride in zip(w.shape[:2], w.strides[:2], strict=True) if size > 1]
-    if w.misalignment or any(stride % VECTOR or stride == 0 for stride in outer):
-        raise ValueError(
-            f"{w.name} has strides {list(w.strides)} and starts {w.misalignment} bytes past a multiple "
-            "of 16; every row must start on a multiple of 16 bytes, and no stride may be 0"
-        )
+    w.expect_dense_last().expect_aligned()
+    if any(size > 1 and stride == 0 for size, stride in zip(w.shape, w.strides, strict=True)):
+        raise ValueError(f"{w.name} has strides {list(w.strides)}; no stride may be 0")
 
 
 def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) -> LayerShape:

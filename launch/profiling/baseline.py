@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from launch.experts import Experts
-from launch.reference import _activate
+from launch.reference.layer import _activate
 
 
 def grouped_mm_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:

@@ -1,12 +1,16 @@
 """Lists the kernels that a model's calls need, with no GPU, by making the calls dry."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable
 
 import torch
 
 from cute_kernels.specs.base import KernelSpec
+from cute_kernels.specs.comm import GIVEN_SCALE, MAX_WORLD, STRATEGIES, AllreduceSpec, Exchange
+from launch.collective import allreduce
 from launch.layer import fused_experts, fused_moe, route
+from launch.norm import Norm
 from launch.planning.tactic import Tactic
 from launch.runtime.dispatch import dry_run
 from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
@@ -50,3 +54,21 @@ def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False
                 h = grouped_gemm1(x, order.offsets, experts, tactic=tactic)
                 grouped_gemm2(h, order.offsets, experts, tactic=tactic)
     return specs
+
+
+def for_allreduce(model: Model, world: int, quant: str | None) -> list[KernelSpec]:
+    """Sums over ranks, of a tensor or a layer, bare or with a residual and a weighted norm."""
+    experts, router = model.make_experts("meta"), model.make_router("meta")
+    x, logits = _empty(1, model.hidden, dtype=experts.w2.dtype), _empty(1, model.experts)
+    norm = Norm(weight=x[0], residual=x, quant=quant, quant_scale=_empty(1) if quant in GIVEN_SCALE else None)
+    with dry_run() as specs:
+        allreduce(x, None, norm)
+        for shared in [None, x]:
+            fused_moe(x, logits, experts, router, shared=shared, norm=norm)
+    exchanges = [None, *(Exchange.named(world, name) for name in STRATEGIES if 1 < world <= MAX_WORLD)]
+    return [
+        dataclasses.replace(spec, exchange=exchange, norm=rule)
+        for spec in specs
+        if isinstance(spec, AllreduceSpec)
+        for exchange, rule in itertools.product(exchanges, [None, spec.norm])
+    ]

@@ -58,7 +58,7 @@ def check_buckets(buckets: Iterable[int]) -> list[int]:
     return sorted(set(buckets))
 
 
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     """Before the GPU time is spent."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -87,7 +87,7 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
     gpu = driver.current_hopper() if timed else H100
     key, location = tables.Key(gpu, shape), out or tables.locations()[0]
     if timed:
-        _check_writable(tables.path_for(key, location))
+        check_writable(tables.path_for(key, location))
 
     candidates = {n: [tiles[:_CANDIDATES] for tiles in cost.rank_tiles(gpu, shape, n)] for n in buckets}
     pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]

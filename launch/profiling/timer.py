@@ -12,18 +12,18 @@ Call = Callable[[], object]
 _MOST_ROUNDS = 200
 
 
-def race(contenders: Sequence[Sequence[Call]], seconds: float) -> list[float]:
+def race(contenders: Sequence[Sequence[Call]], seconds: float, rounds: int | None = None) -> list[float]:
     """The median µs per call of each contender, whose calls are captured in one graph.
 
-    The graphs take turns for about `seconds`, so that all meet the same clocks. The first third
-    of that is for the clocks to settle.
+    The graphs take turns for about `seconds`, or `rounds` times, so that all meet the same clocks.
+    The first third of that is for the clocks to settle.
     """
     graphs, pool, side = [], torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     for calls in contenders:
         calls[0]()
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.stream(side):  # `torch.cuda.graph` would empty the allocator every time
-            graphs[-1].capture_begin(pool)
+            graphs[-1].capture_begin(pool, "thread_local")  # NCCL has a thread that polls events
             for call in calls:
                 call()
             graphs[-1].capture_end()
@@ -37,7 +37,7 @@ def race(contenders: Sequence[Sequence[Call]], seconds: float) -> list[float]:
         events[-1].synchronize()
         return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
-    rounds = min(_MOST_ROUNDS, max(4, math.ceil(1e6 * seconds / sum(replay(1)))))
+    rounds = rounds or min(_MOST_ROUNDS, max(4, math.ceil(1e6 * seconds / sum(replay(1)))))
     times = replay(rounds)[rounds // 3 * len(graphs) :]
     return [statistics.median(times[i :: len(graphs)]) / len(calls) for i, calls in enumerate(contenders)]
 

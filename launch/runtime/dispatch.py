@@ -101,3 +101,15 @@ def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> di
         addresses[name] = tensor.data_ptr()
     launch(addresses)
     return tensors
+
+
+def rehearse(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> dict[str, torch.Tensor]:
+    """Raises what `execute` would, and launches nothing."""
+    _check_once(planner, describe(tensors)[0], options)
+    return tensors
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_once(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashable, ...]) -> None:
+    operands = to_operands(signature)
+    planner(gpu_of(operands), operands, *options)

@@ -21,7 +21,14 @@ def _configure(launch: Launch) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.spec.threads, 1, 1
     config.sharedMemBytes = launch.spec.shared_bytes
-    config.attrs, config.numAttrs = [overlap], 1
+    attributes = [overlap]
+    if launch.cluster > 1:
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launch.planning.calls import Chooser
 from launch.planning.operand import expect_type
-from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.planning.tactic import AllreduceShape, Gpu, LayerShape, Tactic
 from launch.runtime.dispatch import forget_plans
 from launch.tuning import cost, tables
 from launch.tuning.space import bucket_of
@@ -43,6 +43,12 @@ def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
         "`python -m launch.profile` measures one"
     )
     return Choice(Tactic(gemm1=firsts[0], gemm2=seconds[0]), bucket, None, reason)
+
+
+def measured_strategies(gpu: Gpu, shape: AllreduceShape) -> dict[int, str]:
+    """By bucket. It is empty if this allreduce has not been profiled."""
+    buckets = _tables().get(tables.Key(gpu, shape), {})
+    return {tokens: entry.tactic.strategy for tokens, (entry, _) in buckets.items()}
 
 
 def _best(gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:

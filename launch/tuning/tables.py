@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from cute_kernels.specs.gemm import Tile
 from launch.planning.operand import expect_integer
-from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.planning.tactic import AllreduceShape, AllreduceTactic, Gpu, LayerShape, Tactic
 from launch.runtime.files import user_folder, write_atomically
 
 FORMAT = 1
@@ -25,14 +25,14 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 class Key(NamedTuple):
     gpu: Gpu
-    layer: LayerShape
+    shape: LayerShape | AllreduceShape
 
 
 @dataclass(frozen=True)
 class Entry:
     """One bucket's winner."""
 
-    tactic: Tactic
+    tactic: Any  # a `Tactic` for a layer, and an `AllreduceTactic` for an allreduce
     measured: Mapping[str, Any]  # the time, and what it was taken with; lookup ignores it
 
 
@@ -72,15 +72,23 @@ def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
     return record
 
 
+def _layer_tactic(fields: Mapping[str, Any]) -> Tactic:
+    return Tactic(**{name: Tile(**tile) for name, tile in fields.items()})
+
+
 def _parse(document: Any) -> Tables:
     if (version := document["format"]) != FORMAT:
         raise ValueError(f"its format is {version!r}, and this release of cute-moe reads format {FORMAT}")
     tables: Tables = {}
     for table in document["tables"]:
-        buckets = tables.setdefault(Key(_record(Gpu, table["gpu"]), _record(LayerShape, table["layer"])), {})
+        is_layer = "allreduce" not in table
+        shape = (
+            _record(LayerShape, table["layer"]) if is_layer else _record(AllreduceShape, table["allreduce"])
+        )
+        buckets = tables.setdefault(Key(_record(Gpu, table["gpu"]), shape), {})
         for bucket in table["buckets"]:
             expect_integer("tokens", bucket["tokens"], 1)
-            tactic = Tactic(**{name: Tile(**tile) for name, tile in bucket["tactic"].items()})
+            tactic = _layer_tactic(bucket["tactic"]) if is_layer else AllreduceTactic(**bucket["tactic"])
             buckets[bucket["tokens"]] = Entry(tactic, dict(bucket.get("measured", {})))
     return tables
 
@@ -118,10 +126,10 @@ def _render(tables: Tables) -> str:
         "tables": [
             {
                 "gpu": key.gpu._asdict(),
-                "layer": key.layer._asdict(),
+                "layer" if isinstance(key.shape, LayerShape) else "allreduce": key.shape._asdict(),
                 "buckets": [{"tokens": n, **dataclasses.asdict(buckets[n])} for n in sorted(buckets)],
             }
-            for key, buckets in sorted(tables.items(), key=lambda item: item[0])
+            for key, buckets in sorted(tables.items(), key=lambda item: repr(item[0]))
         ],
     }
     text = json.dumps(document, indent=2)
@@ -133,7 +141,9 @@ def path_for(key: Key, location: Path) -> Path:
     """`location` is a folder, or a `.json` file that can hold any number of tables."""
     if _is_file(location):
         return location
-    gpu, layer = re.sub(r"[^a-z0-9]+", "-", key.gpu.name.lower()).removeprefix("nvidia-"), key.layer
+    gpu, layer = re.sub(r"[^a-z0-9]+", "-", key.gpu.name.lower()).removeprefix("nvidia-"), key.shape
+    if isinstance(layer, AllreduceShape):
+        return location / f"{gpu}_allreduce_w{layer.world}_h{layer.hidden}.json"
     experts = f"{layer.local_experts}of" * (layer.local_experts != layer.experts) + str(layer.experts)
     return (
         location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"

@@ -35,7 +35,7 @@ token_counts = st.integers(1, 300) | st.integers(1, 200_000)
 def test_every_plan_can_be_launched(model, tokens, routed, tactic):
     plan = layer_plan(tokens, model, routed, tactic)
     assert len(plan.launches) <= 5
-    for spec, blocks, params, maps, _ in plan.launches:
+    for spec, blocks, params, maps, *_ in plan.launches:
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
         assert len(maps) == spec.tensor_maps

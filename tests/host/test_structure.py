@@ -16,11 +16,19 @@ LAYERS = [
     ["launch.profiling"],
     ["launch.__init__", "launch.reference"],
     ["launch.layer", "launch.steps"],
+    ["launch.collective"],
+    ["launch.comm"],
     ["launch.tuning"],
     ["launch.runtime"],
-    ["launch.experts", "launch.router"],
+    ["launch.experts", "launch.norm", "launch.router"],
     ["launch.planning"],
-    ["cute_kernels.build", "cute_kernels.gemm", "cute_kernels.routing", "cute_kernels.rows"],
+    [
+        "cute_kernels.build",
+        "cute_kernels.comm",
+        "cute_kernels.gemm",
+        "cute_kernels.routing",
+        "cute_kernels.rows",
+    ],
     ["cute_kernels.numerics"],
     ["cute_kernels.primitives"],
     ["cute_kernels.specs", "cute_kernels.__init__"],
@@ -58,4 +66,5 @@ def test_importing_loads_no_compiler_and_leaves_fork_safe():
 def test_released_names_stay():
     names = "Experts Router SortedRows Tactic Tile explain fused_experts fused_moe route workspace_size"
     steps = "grouped_gemm1 grouped_gemm2 shard_experts sort_by_expert"
-    assert {*names.split(), *steps.split()} <= set(launch.__all__)
+    collective = "Communicator ExpertOutputs Norm Normed allreduce"
+    assert {*names.split(), *steps.split(), *collective.split()} <= set(launch.__all__)

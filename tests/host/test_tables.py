@@ -154,4 +154,4 @@ def test_a_table_of_format_1_opens_whole():
 def test_the_benchmark_layers_have_shipped_tables(name, tp):
     shape = models.resolve(name, tp=tp).shape
     shipped = [t for path in (CHECKOUT / "profiles").glob("*.json") for t in tables.read(path).items()]
-    assert {tuple(buckets) for key, buckets in shipped if key.layer == shape} == {BUCKETS}
+    assert {tuple(buckets) for key, buckets in shipped if key.shape == shape} == {BUCKETS}

@@ -1,8 +1,4 @@
-"""The specification: the library's functions in plain PyTorch, on any device.
-
-It computes in fp32, or in float64 if x, h or the logits are float64, and rounds only its results.
-It synchronises with the host, and the library never calls it in place of a kernel.
-"""
+"""Routing, the sort and the experts."""
 
 import itertools
 import math
@@ -15,8 +11,6 @@ from torch.nn import functional
 from launch.experts import Experts
 from launch.router import Router
 from launch.steps import SortedRows
-
-__all__ = ["fused_experts", "fused_moe", "grouped_gemm1", "grouped_gemm2", "route", "sort_by_expert"]
 
 _SCORINGS = {
     "softmax": lambda z: z.softmax(-1),

@@ -1,0 +1,1 @@
+"""Ranks, and the memory that they share."""

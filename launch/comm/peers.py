@@ -1,0 +1,91 @@
+"""Memory that every rank can address."""
+
+import ctypes
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from cute_kernels.specs.comm import BUFFERS, EMPTY, MAX_WORLD, STATE_WORDS
+
+
+class Unshareable(Exception):
+    """Why a group's ranks cannot address each other's memory. Every rank raises it, or none."""
+
+
+class PeerMemory:
+    """One rank's buffers, its view of all ranks', and its state."""
+
+    def __init__(self, addresses: Sequence[int], device: torch.device, owners: object) -> None:
+        self._owners = owners  # keeps the buffers mapped
+        self._alarm_word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.alarm = ctypes.c_int32.from_address(self._alarm_word.data_ptr())
+        self.tensors = {
+            "peers": torch.tensor(addresses, dtype=torch.int64, device=device),
+            "comm_state": torch.zeros(STATE_WORDS, dtype=torch.int32, device=device),
+        }
+
+
+def _words(buffer_bytes: int) -> int:
+    return BUFFERS * buffer_bytes // 4
+
+
+def on_one_device(world: int, buffer_bytes: int, device: torch.device) -> list[PeerMemory]:
+    buffers = [
+        torch.full((_words(buffer_bytes),), EMPTY, dtype=torch.int32, device=device) for _ in range(world)
+    ]
+    memories = [PeerMemory([buffer.data_ptr() for buffer in buffers], device, buffers) for _ in range(world)]
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return memories
+
+
+def gather(group: Any, value: Any) -> list[Any]:
+    values = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(values, value, group)
+    return values
+
+
+def _agree(group: Any, obstacle: str | None) -> None:
+    """Also a barrier."""
+    for rank, reason in enumerate(gather(group, obstacle)):
+        if reason:
+            raise Unshareable(f"on rank {rank}, {reason}")
+
+
+def _obstacle(group: Any, device: torch.device) -> str | None:
+    if distributed.get_world_size(group) > MAX_WORLD:
+        return f"the group has more than {MAX_WORLD} ranks"
+    visible = {str(torch.cuda.get_device_properties(i).uuid): i for i in range(torch.cuda.device_count())}
+    places = gather(group, (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+    if len({host for host, _ in places}) > 1:
+        return "the group spans several hosts"
+    others = {visible[uuid] for _, uuid in places if uuid in visible} - {device.index}
+    if not all(torch.cuda.can_device_access_peer(device.index, other) for other in others):
+        return "the GPU has no peer access to the others"
+    return None
+
+
+def across_group(group: Any, buffer_bytes: int, device: torch.device) -> PeerMemory:
+    """A collective call."""
+    from torch.distributed import _symmetric_memory as symmetric
+
+    def attempt(step: Any) -> Any:
+        result, obstacle = None, None
+        try:
+            result = step()
+        except RuntimeError as error:
+            obstacle = f"symmetric memory failed: {str(error).splitlines()[0]}"
+        _agree(group, obstacle)
+        return result
+
+    _agree(group, _obstacle(group, device))
+    buffer: Tensor = attempt(lambda: symmetric.empty(_words(buffer_bytes), dtype=torch.int32, device=device))
+    handle = attempt(lambda: symmetric.rendezvous(buffer, group))
+    buffer.fill_(EMPTY)
+    memory = PeerMemory(handle.buffer_ptrs, device, (buffer, handle))
+    torch.cuda.synchronize(device)
+    _agree(group, None)  # no rank sends before all buffers are empty
+    return memory

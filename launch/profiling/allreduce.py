@@ -1,0 +1,128 @@
+"""Times allreduce strategies. Every rank of a `torchrun` job runs this, and all get the same figures."""
+
+import datetime
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from cute_kernels.specs.comm import STRATEGIES
+from launch.collective import allreduce
+from launch.comm.communicator import Communicator
+from launch.comm.peers import gather
+from launch.norm import Norm
+from launch.planning.tactic import GROUP, AllreduceShape, AllreduceTactic
+from launch.profiling.profiler import Progress, check_writable
+from launch.profiling.search import ProfileError
+from launch.profiling.timer import Call, race
+from launch.runtime import driver
+from launch.tuning import selection, tables
+
+_CALLS = 8  # in a graph
+_ROUNDS = 9  # fixed, since every rank must make as many calls as the others
+
+
+class Timing(NamedTuple):
+    tokens: int
+    strategy: str
+    us: float
+    others_us: dict[str, float]
+
+
+@contextmanager
+def torchrun_group() -> Iterator[int]:
+    """Yields the rank. Ranks that share a GPU, as in a test, use gloo, since NCCL refuses them."""
+    if "LOCAL_RANK" not in os.environ:
+        raise ValueError("--allreduce needs a process for each rank: start the command with torchrun")
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no GPU to time on")
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    try:
+        yield distributed.get_rank()
+    finally:
+        distributed.destroy_process_group()
+
+
+def _group_can_be_captured() -> bool:
+    return bool(distributed.get_backend() == "nccl")
+
+
+def _inputs(tokens: int, hidden: int, dtype: str) -> tuple[Tensor, Norm]:
+    """Small integers, which every order of summing adds exactly."""
+    generator = torch.Generator("cuda").manual_seed(distributed.get_rank())
+    x = torch.randint(-4, 5, (tokens, hidden), generator=generator, device="cuda").to(getattr(torch, dtype))
+    return x, Norm(weight=torch.ones_like(x[0]), residual=torch.zeros_like(x))
+
+
+def _slowest_rank_us(calls: dict[str, Call], comm: Communicator) -> dict[str, float]:
+    times = race([[call] * _CALLS for call in calls.values()], 0, _ROUNDS)
+    comm.check()
+    return dict(zip(calls, map(max, zip(*gather(None, times), strict=True)), strict=True))
+
+
+def _time_strategies(comm: Communicator, tokens: int, dtype: str) -> Timing:
+    x, norm = _inputs(tokens, comm.hidden, dtype)
+    expected = x.float()
+    distributed.all_reduce(expected)
+    calls: dict[str, Call] = {}
+    for strategy in [*STRATEGIES, *[GROUP] * _group_can_be_captured()]:
+        if comm._fits(strategy, tokens, comm.hidden):
+            total = allreduce(x, comm, norm, strategy=strategy).residual
+            if all(gather(None, total is not None and torch.equal(total.float(), expected))):
+                calls[strategy] = functools.partial(allreduce, x, comm, norm, strategy=strategy)
+    comm.check()
+    if not calls:
+        raise ProfileError(f"at {tokens} tokens no strategy gives the right sum")
+    times = _slowest_rank_us(calls, comm)
+    best = min(times, key=times.__getitem__)
+    return Timing(tokens, best, times.pop(best), times)
+
+
+def profile(
+    hidden: int, dtype: str, buckets: Sequence[int], out: Path | None, progress: Progress
+) -> tuple[list[Timing], Path]:
+    """Picks each bucket's strategy for a sum with a residual and a norm. Rank 0 saves the table."""
+    if distributed.get_world_size() < 2:
+        raise ValueError("one rank has no strategy to choose: use torchrun --nproc-per-node 2 or more")
+    key = tables.Key(driver.current_hopper(), AllreduceShape(distributed.get_world_size(), hidden))
+    location = out or tables.locations()[0]
+    check_writable(tables.path_for(key, location))
+    comm, timings = Communicator(max_tokens=max(buckets), hidden=hidden), list[Timing]()
+    for tokens in buckets:
+        progress("Timing", len(timings), len(buckets))
+        timings.append(_time_strategies(comm, tokens, dtype))
+    progress("Timing", len(timings), len(buckets))
+    environment = {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
+    entries = {
+        t.tokens: tables.Entry(AllreduceTactic(t.strategy), {"us": round(t.us, 1), **environment})
+        for t in timings
+    }
+    path = gather(None, tables.save(key, entries, location) if comm.rank == 0 else None)[0]
+    selection.reload_tables()
+    return timings, path
+
+
+def _separate_steps(x: Tensor, norm: Norm) -> Tensor:
+    distributed.all_reduce(x)
+    return functional.rms_norm(x + norm.residual, x.shape[1:], norm.weight, norm.eps)  # type: ignore[operator]
+
+
+def bench(hidden: int, dtype: str, counts: Sequence[int]) -> list[Timing]:
+    """The fused sum, residual and norm, beside "separate": the group's `all_reduce`, then PyTorch."""
+    comm, timings = Communicator(max_tokens=max(counts), hidden=hidden), []
+    for tokens in counts:
+        x, norm = _inputs(tokens, hidden, dtype)
+        calls: dict[str, Call] = {"fused": functools.partial(allreduce, x, comm, norm)}
+        if _group_can_be_captured():
+            calls["separate"] = functools.partial(_separate_steps, x.clone(), norm)
+        times = _slowest_rank_us(calls, comm)
+        timings.append(Timing(tokens, comm.strategy(tokens), times.pop("fused"), times))
+    return timings

@@ -1,0 +1,100 @@
+"""The sum over ranks, the norm and the quantised formats."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cute_kernels.specs.comm import QUANTS
+from launch.norm import ExpertOutputs, Norm, Normed
+from launch.planning.operand import expect_choice, operands_of
+from launch.reference.layer import _widen
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _contribution(x: Tensor | ExpertOutputs) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    rows, slots = _widen(x.rows), torch.arange(len(x.rows), device=x.rows.device)
+    ids = slots if x.expert_ids is None else x.expert_ids.long()
+    counts = (ids >= 0) & (ids < len(x.weights))
+    if x.num_active is not None:
+        counts &= slots < x.num_active
+    weights = x.weights[ids * counts, :, None].to(rows.dtype)
+    total = torch.where(counts[:, None, None], weights * rows, 0).sum(0)
+    return (total if x.shared is None else total + x.shared).to(x.rows.dtype)
+
+
+def _rms_norm(x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
+    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    return x if weight is None else x * (weight.to(x.dtype) + norm.weight_offset)
+
+
+def allreduce(inputs: Sequence[Tensor | ExpertOutputs], norm: Norm | None = None) -> Tensor | Normed:
+    """What every rank gets, from all ranks' inputs. Each input, and their sum, is rounded as on the wire."""
+    terms = [_contribution(x) for x in inputs]
+    dtype = terms[0].dtype
+    total = sum(map(_widen, terms), _widen(terms[0]).new_zeros(())).to(dtype)
+    if norm is None:
+        return total
+    norm._options.check(operands_of(norm._tensors))
+    residual = _widen(total) if norm.bias is None else _widen(total) + norm.bias
+    if norm.pre_norm:
+        residual = _rms_norm(residual, norm.pre_weight, norm)
+    if norm.residual is not None:
+        residual = residual + norm.residual
+    out, outputs = _rms_norm(residual, norm.weight, norm).to(dtype), norm._options.outputs
+    residual = residual.to(dtype) if norm.residual_out is None else norm.residual_out.copy_(residual)
+    quant, scales = quantize(out, norm.quant, norm.quant_scale) if norm.quant else (None, None)
+    return Normed(
+        out if "out" in outputs else None, residual if "residual" in outputs else None, quant, scales
+    )
+
+
+def _e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def _over(x: Tensor, divisor: float) -> Tensor:
+    """By a Python number, a GPU would multiply by the rounded inverse."""
+    return x / torch.full((), divisor, device=x.device)
+
+
+def _peaks(x: Tensor, block: int) -> Tensor:
+    return functional.pad(x.abs(), (0, -x.shape[1] % block)).unflatten(1, (-1, block)).amax(-1)
+
+
+def _e2m1(x: Tensor) -> Tensor:
+    """The nearest code, or the even one of two. Past 6 it saturates."""
+    size, code = x.abs(), torch.zeros_like(x, dtype=torch.uint8)
+    for upper in range(1, len(_E2M1)):
+        midpoint = (_E2M1[upper - 1] + _E2M1[upper]) / 2
+        code += size > midpoint if upper % 2 else size >= midpoint
+    return code + 8 * x.signbit().byte()
+
+
+def _swizzle(scales: Tensor) -> Tensor:
+    padded = functional.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
+    rows, columns = padded.shape
+    tiles = padded.view(rows // 128, 4, 32, columns // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(rows, columns).view(scales.dtype)
+
+
+def quantize(x: Tensor, quant: str, quant_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The codes and scales of `[T, H]` values, in one of `Norm`'s formats."""
+    expect_choice("quant", quant, QUANTS)
+    x, hidden = x.float(), x.shape[1]
+    if quant in ("fp8_token", "fp8_block"):
+        block = 128 if quant == "fp8_block" else hidden
+        scales = _over(_peaks(x, block).clamp(min=1e-10), 448.0)
+        return _e4m3(x / scales.repeat_interleave(block, 1)[:, :hidden]), scales
+    if quant_scale is None:
+        raise ValueError(f"quant={quant!r} needs quant_scale")
+    if quant == "fp8_static":
+        return _e4m3(x / quant_scale), None
+    scales = _e4m3(_over(quant_scale * _peaks(x, 16), 6.0))
+    divisors = scales.float().repeat_interleave(16, 1)
+    codes = torch.where(divisors > 0, _e2m1(x * quant_scale / divisors), 0)
+    return codes[:, ::2] | codes[:, 1::2] << 4, _swizzle(scales) if quant == "nvfp4_swizzled" else scales
