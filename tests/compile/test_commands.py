@@ -43,7 +43,7 @@ def test_compile_fills_the_cache_for_every_token_count(profiles):
 
 
 def test_compile_for_sm100_says_what_it_leaves_out():
-    result = run("compile", *SIZES, "--arch", "sm_100a")
+    result = run("compile", *SIZES, "--arch", "sm_100a", "--ranks", "1")
     assert result.returncode == 0, result.stderr
     assert "do not run on sm100" in result.stdout
 
@@ -54,6 +54,8 @@ def test_compile_for_sm100_says_what_it_leaves_out():
         (["profile", "--out", "anywhere"], "no GPU to time on, so no table can be written"),
         (["profile", "--buckets", "1,x"], "--buckets '1,x' must be token counts"),
         (["compile", "--arch", "sm80"], "--arch='sm80'; it must be one of 'sm90', 'sm100'"),
+        (["compile", "--ranks", "2", "--quant", "int4"], "quant='int4'; it must be one of"),
+        (["profile", "--allreduce"], "start the command with torchrun"),
         (["bench"], "no GPU to time on"),
     ],
 )

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from cute_kernels.specs.base import ARCHITECTURES, param_codes
+from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
 from cute_kernels.specs.gemm import ACTIVATIONS, Activation, GemmSpec, Tile
 from cute_kernels.specs.routing import RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
@@ -16,6 +17,8 @@ from tests.compile.sass import disassemble
 GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
 LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
 SORT = SortSpec("whole", 256, 256, 8, "int32", "float32", None, None, None)
+DENSE = Source("dense", True, weights_dtype="float32", ids_dtype="int64", active_dtype="int32")
+NORM = NormRule("float32", True, "float32", True, "float32", "nvfp4_swizzled", True, True)
 PORTABLE = {
     "route in groups": (RouteSpec(GROUPED), {"REDUX"}),
     "route among 1024": (RouteSpec(LARGEST), {"REDUX"}),
@@ -32,6 +35,20 @@ PORTABLE = {
     "reduce": (ReduceSpec("bfloat16", 8, shared=False), {"LDG", "STG"}),
     "reduce 32": (ReduceSpec("float16", 32, shared=True), {"LDG", "STG"}),
     "copy": (CopySpec(), {"LDG", "STG"}),
+    "sum and norm": (AllreduceSpec("bfloat16", DENSE, None, NORM), {"LDGSTS", "STAS", "SYNCS"}),
+    "widest norm": (
+        AllreduceSpec(
+            "float16", DENSE, Exchange(7, False, False), dataclasses.replace(NORM, quant="fp8_token"), 512
+        ),
+        {"STAS", "F2FP"},
+    ),
+    **{
+        f"{strategy} after 32 rows": (
+            AllreduceSpec("bfloat16", Source("sorted", True, 32), Exchange.named(8, strategy), NORM),
+            {"ATOMG", "STAS"},
+        )
+        for strategy in STRATEGIES
+    },
 }
 
 

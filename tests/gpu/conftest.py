@@ -26,5 +26,6 @@ def gpu(request, monkeypatch, wanted_kernels):
     elif torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         with torch.device("cuda"):
             yield
+        torch.cuda.empty_cache()  # other test processes may share the GPU
     else:
         pytest.skip("needs a Hopper GPU")

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 import launch
-from launch import Router, Tactic
+from cute_kernels.specs.comm import QUANTS, STRATEGIES
+from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
 from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.support import FAMILIES, make_experts, make_inputs
+from tests.gpu.test_norm import scale_for
 
 
 def run_steps(tokens, top_k, experts, tactic):
@@ -23,7 +25,29 @@ def run_steps(tokens, top_k, experts, tactic):
     launch.grouped_gemm2(h, order, experts, tactic=tactic)
 
 
+def run_norms(tokens, hidden):
+    rows, (shared, residual) = torch.randn(5, tokens, hidden).half(), torch.randn(2, tokens, hidden).half()
+    ids, weight = torch.tensor([2, -1, 3, 0, 1], dtype=torch.int32), torch.randn(hidden)
+    source = ExpertOutputs(rows, torch.randn(3, tokens), ids, torch.tensor(99), shared)
+    for quant in QUANTS:
+        norm = Norm(residual=residual, weight=weight, quant=quant, quant_scale=scale_for(quant))
+        launch.allreduce(source, None, norm)
+
+
+def run_exchanges(tokens, hidden):
+    """The sanitizer runs one kernel at a time, so a rank may give up on the others after it has sent."""
+    x = torch.randn(tokens, hidden).half()
+    for strategy in STRATEGIES:
+        for comm in Communicator.local(3, max_tokens=tokens, hidden=hidden, timeout=0.02, device=x.device):
+            launch.allreduce(x, comm, strategy=strategy)
+        if not support.DRY:
+            torch.cuda.synchronize()  # before the buffers go
+
+
 def exercise():
+    for tokens, hidden in [(1, 16), (129, 1040)]:
+        run_norms(tokens, hidden)
+        run_exchanges(tokens, hidden)
     plain, biased = (
         make_experts(5, 136, 88),
         make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True),
@@ -39,6 +63,7 @@ def exercise():
         x, logits = torch.randn(136, tokens).bfloat16().T, torch.randn(tokens, 5)
         launch.route(logits, router)
         launch.fused_moe(x, logits, plain, router, shared=x, out=x, tactic=FAMILIES[0])
+        launch.fused_moe(x, logits, plain, router, norm=Norm(), tactic=FAMILIES[0])
     nonsense = torch.tensor([-5, 2**31 - 1, 7, -(2**31), 90, 3], dtype=torch.int32)
     h = launch.grouped_gemm1(torch.randn(33, 136).bfloat16(), nonsense, plain, tactic=FAMILIES[0])
     launch.grouped_gemm2(h, nonsense, plain, tactic=FAMILIES[0])

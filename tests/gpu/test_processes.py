@@ -1,0 +1,127 @@
+"""Ranks as processes: on a GPU each if there are enough, and else taking turns on one.
+
+Run as a module under torchrun, this is a rank.
+"""
+
+import json
+import os
+import socket
+import warnings
+
+import pytest
+import torch
+from torch import distributed
+
+from launch import Communicator, Experts, Norm, Router, allreduce, fused_moe, reference, shard_experts
+from launch.comm import peers
+from launch.profiling.allreduce import torchrun_group
+from tests.gpu import support
+from tests.gpu.support import SMALL, assert_accurate, assert_same, make_experts, stop_if_dry
+from tests.gpu.test_commands import python
+
+
+def parallel_layers(comm):
+    """All ranks draw the same numbers."""
+    whole, router = make_experts(8, 256, 192, bias=torch.bfloat16), Router(3)
+    held = slice(4 * comm.rank, 4 * comm.rank + 4)
+    mask = torch.arange(8) // 4 == comm.rank
+    by_expert = Experts(
+        whole.w13[held], whole.w2[held], b13=whole.b13[held], b2=whole.b2[held], expert_mask=mask
+    )
+    results = []
+    for experts in [shard_experts(whole, comm.rank, 2), by_expert]:
+        for tokens in [1, 64]:
+            (x, residual), logits = torch.randn(2, tokens, 256).bfloat16(), torch.randn(tokens, 8)
+            exact, norm = (
+                reference.fused_moe(x.double(), logits.double(), whole, router),
+                Norm(residual=residual),
+            )
+            results.append(fused_moe(x, logits, experts, router, comm=comm, tactic=SMALL))
+            assert_accurate(results[-1], exact)
+            results.append(fused_moe(x, logits, experts, router, comm=comm, norm=norm, tactic=SMALL).out)
+            assert_accurate(results[-1], reference.allreduce([exact], norm).out)
+    return results
+
+
+def assert_ranks_agree(results):
+    first, second = peers.gather(None, [result.cpu() for result in results])
+    assert_same(first, second)
+
+
+def be_a_rank():
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "cute-moe")
+        comm = Communicator(max_tokens=64, hidden=256, timeout=20)
+        with torch.device("cuda"):
+            assert_ranks_agree(parallel_layers(comm))
+    comm.check()
+
+    small = Communicator(max_tokens=63, hidden=256, timeout=20)
+    with pytest.warns(UserWarning, match="64 x 256 does not fit") as said, torch.device("cuda"):
+        results = parallel_layers(small)
+    assert_ranks_agree(results)
+    assert sum("cute-moe" in str(warning.message) for warning in said) == 1
+
+    with pytest.raises(ValueError, match="different"):
+        Communicator(max_tokens=8 + comm.rank, hidden=256)
+
+    impatient = Communicator(max_tokens=8, hidden=256, timeout=0.2)
+    if comm.rank == 0:
+        assert allreduce(torch.ones(1, 256, device="cuda").bfloat16(), impatient).isnan().all()
+        with pytest.raises(TimeoutError):
+            impatient.check()
+    distributed.barrier()
+
+    socket.gethostname = lambda: f"host-{comm.rank}"
+    with pytest.warns(UserWarning, match="several hosts"):
+        distant = Communicator(max_tokens=64, hidden=256)
+    assert distant.strategy(1) == "group"
+    with torch.device("cuda"):
+        results = parallel_layers(distant)
+    assert_ranks_agree(results)
+
+
+@pytest.fixture
+def torchrun(monkeypatch):
+    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def run(ranks, *arguments):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place, "-m", *arguments)
+
+    return run
+
+
+def test_parallel_layers_equal_the_whole_with_and_without_peer_memory(torchrun):
+    if support.DRY:
+        for comm in Communicator.local(2, max_tokens=64, hidden=256, device="cpu"):
+            parallel_layers(comm)
+    stop_if_dry()
+    assert torchrun(2, __name__).count("is done") == 2
+
+
+def test_profiled_strategies_are_used(torchrun, profiles):
+    stop_if_dry()
+    assert "Saved in" in torchrun(2, "launch.profile", "--allreduce", "--buckets=1,32")
+    (path,) = profiles.glob("*.json")
+    (table,) = json.loads(path.read_text())["tables"]
+    assert table["allreduce"] == {"world": 2, "hidden": 2048}
+    printed = torchrun(2, "launch.bench", "--allreduce", "--tokens=1,9", "--json")
+    results = json.loads(printed[printed.index("{") :])["results"]
+    assert [r["strategy"] for r in results] == [bucket["tactic"]["strategy"] for bucket in table["buckets"]]
+
+
+def test_the_benchmark_times_nccl_and_separate_steps(torchrun):
+    stop_if_dry()
+    printed = torchrun(torch.cuda.device_count(), "launch.bench", "--allreduce", "--tokens=1", "--json")
+    (result,) = json.loads(printed[printed.index("{") :])["results"]
+    assert min(result["us"], result["separate_us"]) > 0
+
+
+if __name__ == "__main__":
+    with torchrun_group():
+        be_a_rank()
+    os.write(1, b"a rank is done\n")
