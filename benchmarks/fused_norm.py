@@ -44,7 +44,8 @@ def compare(tokens: int, active: int, compiled: object) -> tuple[int, list[float
 
 def main() -> None:
     source, target = torch.randn(2, 2**28, device="cuda")
-    copy_tbps = 2 * source.nbytes / race([[lambda: target.copy_(source)]], 0.1)[0] / 1e6
+    copies = [[lambda: target.copy_(source)], [lambda: torch.neg(source, out=target)]]  # an engine, a kernel
+    copy_tbps = 2 * source.nbytes / min(race(copies, 0.1)) / 1e6
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy at {copy_tbps:.2f} TB/s")
     print("| tokens | experts | fused µs | of the copy rate | torch.compile µs |\n|---|---|---|---|---|")
     torch._dynamo.config.recompile_limit = 64

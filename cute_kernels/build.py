@@ -28,7 +28,10 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
     def host(blocks: Int32, address: Int64, params: Any) -> None:
         maps = [_placeholder_map(address + 16 * i) for i in range(spec.tensor_maps)]
         kernel(spec, *maps, params).launch(
-            grid=(blocks, 1, 1), block=(spec.threads, 1, 1), min_blocks_per_mp=spec.blocks_per_sm
+            grid=(blocks, 1, 1),
+            block=(spec.threads, 1, 1),
+            min_blocks_per_mp=spec.blocks_per_sm,
+            preferred_smem_carveout=100,  # not in the cubin; without one, DSL 4.8 asks a GPU
         )
 
     options = f"--gpu-arch {arch} --keep-cubin --dump-dir {scratch}"

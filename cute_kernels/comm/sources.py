@@ -35,8 +35,7 @@ def _expert_of(c: Context, slot: Int32) -> Int32 | Int64:
     dtype = c.spec.source.ids_dtype
     if dtype is None:
         return slot
-    at = global_array(c.p.expert_ids, dtype) + cutlass.min(slot, c.p.slots - 1)
-    return memory.load_integer_now(at.toint(), dtype)
+    return memory.load_integer((global_array(c.p.expert_ids, dtype) + slot).toint(), dtype, slot < c.p.slots)
 
 
 def _slot_weight(c: Context, token: Int32, expert: Int32 | Int64, in_use: Boolean) -> tuple[Float32, Boolean]:
@@ -92,12 +91,14 @@ def _dense(c: Context, token: Int32) -> Vector:
     return narrow(c.spec.dtype, total)
 
 
+@cute.jit
 def prefetch_indices(c: Context) -> None:
-    """The loads of rows depend on these."""
-    if c.spec.source.active_dtype:
-        memory.prefetch_to_l2(c.p.active)
-    if c.spec.source.ids_dtype:
-        memory.prefetch_to_l2(c.p.expert_ids)
+    """The loads of rows depend on these. One block asks, since L2 serves a line to one warp at a time."""
+    if c.block == 0:
+        if cutlass.const_expr(c.spec.source.active_dtype is not None):
+            memory.prefetch_to_l2(c.p.active)
+        if cutlass.const_expr(c.spec.source.ids_dtype is not None):
+            memory.prefetch_to_l2(c.p.expert_ids)
 
 
 def contribution(c: Context, token: Int32) -> Vector:

@@ -33,10 +33,13 @@ def load_word_from_l2(address: Int64) -> Int32:
     return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
-def load_integer_now(address: Int64, dtype: str) -> Int32 | Int64:
-    """The compiler would move a plain load behind any branch that skips its uses."""
-    kind = DTYPES[dtype]
-    return ptx(f"ld.relaxed.gpu.global.b{kind.width} out0, [in0];", address, returns=(kind,))
+def load_integer(address: Int64, dtype: str, wanted: Boolean) -> Int32 | Int64:
+    """-1, and no access, unless `wanted`. Unlike a plain load, it is not moved down to its first use."""
+    bits = DTYPES[dtype].width
+    return ptx(
+        f"{{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b{bits} out0, -1; @p ld.global.b{bits} out0, [in0]; }}",
+        address, Int32(wanted), returns=(DTYPES[dtype],),
+    )  # fmt: skip
 
 
 def prefetch(address: Int64) -> None:
