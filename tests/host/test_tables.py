@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launch import Tactic, Tile, explain, fused_moe
-from launch.planning.tactic import Gpu
+from launch.planning.tactic import AllreduceShape, Gpu
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import models, selection, tables
 from launch.tuning.space import BUCKETS, TILES, bucket_of
@@ -146,6 +146,15 @@ def test_a_table_of_format_1_opens_whole():
         entry = buckets[bucket["tokens"]]
         assert entry.tactic == Tactic(**{name: Tile(**tile) for name, tile in bucket["tactic"].items()})
         assert entry.measured == bucket["measured"]
+
+
+def test_an_allreduce_table_of_format_1_opens_whole():
+    ((key, buckets),) = tables.read(SAMPLES / "format-1-allreduce.json").items()
+    assert key == Key(H100, AllreduceShape(world=2, hidden=2048))
+    assert {tokens: (entry.tactic.strategy, entry.measured["us"]) for tokens, entry in buckets.items()} == {
+        1: ("one_shot_pull", 2245.4),
+        32: ("one_shot_pull", 2252.3),
+    }
 
 
 @pytest.mark.parametrize(
