@@ -51,7 +51,7 @@ def main(
     gpu, rows = driver.current_hopper(), []
     with cli.progress_bars() as progress:
         progress("Timing", 0, len(counts))
-        ceilings = timer.measure_ceilings(getattr(torch, model.dtype))
+        ceilings = timer.measure_ceilings(model.dtype, model.quant is not None)
         for count in counts:
             rows.append(benchmark.measure(model, count, not uniform, ceilings))
             progress("Timing", len(rows), len(counts))

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, Tim
 from rich.progress import Progress as Bars
 from rich.table import Table
 
+from launch.planning.formats import FORMATS
 from launch.profiling.profiler import Progress, check_buckets
 from launch.tuning.models import DEFAULT_PRESET, PRESETS, Model, resolve
 
@@ -34,6 +35,10 @@ _MODEL_OPTIONS = {
     "tp": _option(int, "Tensor-parallel ranks. It divides the intermediate size."),
     "ep": _option(int, "Expert-parallel ranks. It divides the experts."),
     "dtype": _option(str, "bf16 or fp16. By default the config's, or else bf16."),
+    "quant": _option(str, f"The weights' format: {', '.join(FORMATS)} or none. By default the config's."),
+    "static": _option(bool, "Whether FP8 activations have static scales."),
+    "ue8m0": _option(bool, "Whether block scales are stored as exponents."),
+    "smooth": _option(bool, "Whether h has a smoothing vector."),
 }
 
 _ALLREDUCE_HELP = "Under torchrun: the allreduce at the model's hidden size, in place of the layer."

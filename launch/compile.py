@@ -12,7 +12,7 @@ from launch.profiling import kernels
 from launch.runtime import cache, compiler
 from launch.tuning import tables
 from launch.tuning.models import Model
-from launch.tuning.space import TILES
+from launch.tuning.space import tiles_for
 
 __all__: list[str] = []
 _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a weighted norm."
@@ -22,7 +22,9 @@ def _tactics(model: Model) -> list[Tactic]:
     """Every tile that the cost model can pick on any GPU, and all that a table names for this layer."""
     shape = model.shape
     measured = [buckets.values() for key, buckets in tables.read_all().items() if key.shape == shape]
-    return [Tactic(gemm1=tile, gemm2=tile) for tile in TILES] + [e.tactic for m in measured for e, _ in m]
+    return [Tactic(gemm1=tile, gemm2=tile) for tile in tiles_for(shape)] + [
+        e.tactic for m in measured for e, _ in m
+    ]
 
 
 @cli.with_model_options
@@ -31,17 +33,17 @@ def main(
     arch: Annotated[str, typer.Option(help="sm90 or sm100.")] = "sm90",
     presorted: Annotated[bool, typer.Option("--presorted", help="Also the GEMMs for sorted input.")] = False,
     ranks: Annotated[int | None, typer.Option(help=_RANKS_HELP, min=1)] = None,
-    quant: Annotated[str | None, typer.Option(help="With --ranks, the norm's quantised format.")] = None,
+    norm_quant: Annotated[str | None, typer.Option(help="With --ranks, the norm's quantised format.")] = None,
 ) -> None:
     """Fill the kernel cache for an MoE layer, at every token count. No GPU is needed."""
     targets = {target.replace("_", "").removesuffix("a"): target for target in ARCHITECTURES}
     name = arch.lower().replace("_", "").removesuffix("a")
     expect_choice("--arch", name, targets)
-    if quant and not ranks:
-        raise ValueError("--quant needs --ranks")
+    if norm_quant and not ranks:
+        raise ValueError("--norm-quant needs --ranks")
     needed = set(kernels.for_serving(model, _tactics(model), presorted))
     if ranks:
-        needed.update(kernels.for_allreduce(model, ranks, quant))
+        needed.update(kernels.for_allreduce(model, ranks, norm_quant))
     specs = [spec for spec in needed if targets[name] in spec.architectures]
     with cli.progress_bars() as progress:
         compiler.binaries(specs, targets[name], lambda done, total: progress("Compiling", done, total))

@@ -1,14 +1,13 @@
 """A layer's weights, and all that says how to compute with them."""
 
-import dataclasses
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from cute_kernels.specs.base import VECTOR
-from launch.planning.operand import INTEGERS, expect_integer, expect_type, operands_of
+from launch.planning.formats import SCALES
+from launch.planning.operand import INTEGERS, operands_of
 from launch.planning.weights import ExpertOptions, check_weights
 
 _OAI_LIMIT = 7.0
@@ -19,7 +18,8 @@ class Experts:
     """The experts that this GPU holds. The tensors are used in place and never copied.
 
     Args:
-        w13: `[E, 2I, H]` gate and up weights, or `[E, I, H]` if not `gated`. bf16 or fp16.
+        w13: `[E, 2I, H]` gate and up weights, or `[E, I, H]` if not `gated`. bf16 or fp16,
+            or with `quant` float8_e4m3fn or int8.
         w2: `[E, H, I]` down weights, of the same type.
         b13: `[E, 2I]` or `[E, I]` bias, ordered as the rows of `w13`.
         b2: `[E, H]` bias, added before the routing weight.
@@ -31,6 +31,11 @@ class Experts:
         expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
         expert_mask: The same as flags: `w13` holds the flagged experts, in order. It is read
             once, here, which waits for the device.
+        quant: "fp8_block", "fp8_tensor", "fp8_channel" or "int8_channel".
+        w13_scale, w2_scale: A weight is its code times its scale. By block `[E, rows / 128, columns / 128]`,
+            rounded up; by channel `[E, rows]`; by tensor `[E]`, or `[E, 2]` for the halves of `w13`.
+        x_scale, h_scale: One fp32 each, to quantise x or h with, in place of a scale for each token.
+        h_smooth: fp32 `[E, I]` or `[I]`. It multiplies h before that is quantised.
     """
 
     w13: Tensor
@@ -45,6 +50,12 @@ class Experts:
     weight_on_input: bool = False
     expert_map: Tensor | None = None
     expert_mask: Tensor | None = None
+    quant: str | None = None
+    w13_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
+    x_scale: Tensor | None = None
+    h_scale: Tensor | None = None
+    h_smooth: Tensor | None = None
 
     def __post_init__(self) -> None:
         self._options.check()
@@ -52,16 +63,19 @@ class Experts:
 
     def __repr__(self) -> str:
         shapes = f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}"
-        return f"Experts({shapes}, {self.w2.dtype}, {self.activation})"
+        return f"Experts({shapes}, {self.quant or self.w2.dtype}, {self.activation})"
 
     @cached_property
     def _options(self) -> ExpertOptions:
         limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
-        return ExpertOptions(self.activation, self.gated, self.layout, limit, self.weight_on_input)
+        return ExpertOptions(
+            self.activation, self.gated, self.layout, limit, self.weight_on_input, self.quant
+        )
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {"w13": self.w13, "w2": self.w2, "b13": self.b13, "b2": self.b2, "expert_map": self._map()}
+        tensors |= {name: getattr(self, name) for name in SCALES}
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _map(self) -> Tensor | None:
@@ -75,30 +89,3 @@ class Experts:
         if not held.is_meta and (count := int(held.sum())) != len(self.w2):
             raise ValueError(f"expert_mask flags {count} experts, but w2 holds {len(self.w2)}")
         return torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
-
-
-def shard_experts(experts: Experts, rank: int, world_size: int) -> Experts:
-    """One rank's share for tensor parallelism, as new tensors. The ranks' outputs sum to the layer's.
-
-    Gate and up are cut separately, and only rank 0 keeps the down bias.
-    """
-    expect_type("experts", experts, Experts)
-    expect_integer("world_size", world_size, 1)
-    expect_integer("rank", rank, 0, world_size - 1)
-    whole = experts.w2.shape[2]
-    if whole % (VECTOR * world_size):
-        raise ValueError(f"world_size={world_size} must split I={whole} into equal multiples of {VECTOR}")
-    halves = 2 if experts.gated and experts.layout != "interleaved" else 1
-
-    def cut(tensor: Tensor, dim: int, parts: int) -> Tensor:
-        return torch.cat(
-            [part.chunk(world_size, dim)[rank] for part in tensor.detach().chunk(parts, dim)], dim
-        )
-
-    return dataclasses.replace(
-        experts,
-        w13=cut(experts.w13, 1, halves),
-        w2=cut(experts.w2, 2, 1),
-        b13=None if experts.b13 is None else cut(experts.b13, 1, halves),
-        b2=experts.b2 if rank == 0 else None,
-    )

@@ -14,6 +14,7 @@ from launch.planning.calls import most_scratch, plan_layer, plan_route
 from launch.planning.operand import expect_integer, expect_type, operands_of
 from launch.planning.tactic import Tactic
 from launch.planning.weights import check_weights
+from launch.quantized import Quantized, with_input
 from launch.router import Router
 from launch.runtime.dispatch import execute, gpu_of
 from launch.tuning import selection
@@ -41,7 +42,7 @@ def _run(
 
 
 def fused_moe(
-    x: Tensor,
+    x: Tensor | Quantized,
     logits: Tensor,
     experts: Experts,
     router: Router,
@@ -55,23 +56,21 @@ def fused_moe(
     norm: Norm | None = None,
 ) -> Any:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does."""
-    expect_type("experts", experts, Experts)
     expect_type("router", router, Router)
-    tensors = {
-        "x": x,
+    tensors, options = with_input("x", x, experts)
+    tensors |= {
         "logits": logits,
         "bias": router.bias,
         "out": out,
         "shared": shared,
         "num_tokens": num_tokens,
         "workspace": workspace,
-        **experts._tensors,
     }
-    return _run(tensors, (experts._options, router._options, selection.given_or_best(tactic)), comm, norm)
+    return _run(tensors, (options, router._options, selection.given_or_best(tactic)), comm, norm)
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tensor | Quantized,
     topk_ids: Tensor,
     topk_weights: Tensor,
     experts: Experts,
@@ -87,7 +86,7 @@ def fused_experts(
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
     Args:
-        x: `[T, H]`, of the weights' type.
+        x: `[T, H]`, of the weights' type. For 8-bit weights: bf16, fp16 or `Quantized`.
         topk_ids: `[T, top_k]`, int32 or int64. An id that this GPU does not hold is skipped.
         topk_weights: `[T, top_k]`, fp32, bf16 or fp16.
         experts: The weights.
@@ -99,18 +98,16 @@ def fused_experts(
         comm: Also sum over these ranks, in the launch that sums each token's experts.
         norm: Apply this in that launch too, and return a `Normed`.
     """
-    expect_type("experts", experts, Experts)
-    tensors = {
-        "x": x,
+    tensors, options = with_input("x", x, experts)
+    tensors |= {
         "topk_ids": topk_ids,
         "topk_weights": topk_weights,
         "out": out,
         "shared": shared,
         "num_tokens": num_tokens,
         "workspace": workspace,
-        **experts._tensors,
     }
-    return _run(tensors, (experts._options, None, selection.given_or_best(tactic)), comm, norm)
+    return _run(tensors, (options, None, selection.given_or_best(tactic)), comm, norm)
 
 
 def workspace_size(tokens: int, experts: Experts, top_k: int) -> int:

@@ -8,6 +8,7 @@ from launch.experts import Experts
 from launch.planning.calls import plan_gemm1, plan_gemm2, plan_sort
 from launch.planning.operand import expect_type
 from launch.planning.tactic import Tactic
+from launch.quantized import Quantized, with_input
 from launch.runtime.dispatch import execute
 from launch.tuning import selection
 
@@ -39,31 +40,31 @@ def sort_by_expert(
     return SortedRows(*(results[name] for name in SortedRows._fields))
 
 
-def _inputs(order: SortedRows | Tensor, experts: Experts) -> dict[str, Tensor]:
-    expect_type("experts", experts, Experts)
-    return (order._asdict() if isinstance(order, SortedRows) else {"offsets": order}) | experts._tensors
+def _order(order: SortedRows | Tensor) -> dict[str, Tensor]:
+    return order._asdict() if isinstance(order, SortedRows) else {"offsets": order}
 
 
 def grouped_gemm1(
-    x: Tensor,
+    x: Tensor | Quantized,
     order: SortedRows | Tensor,
     experts: Experts,
     *,
     out: Tensor | None = None,
     tactic: Tactic | None = None,
 ) -> Tensor:
-    """Returns h, `[rows, I]`: each row's product with `w13`, after the bias and the activation.
+    """Returns h, `[rows, I]`: each row's product with `w13`, after the bias, the activation and `h_smooth`.
 
     With `SortedRows`, x is `[T, H]` and is gathered. With only int32 `[E + 1]` offsets, x is
     `[rows, H]` and grouped by expert already. Rows that belong to no expert are not written.
     `out` must not overlap x.
     """
-    tensors = {"x": x, "out": out, **_inputs(order, experts)}
-    return execute(plan_gemm1, tensors, experts._options, selection.given_or_best(tactic))["out"]
+    tensors, options = with_input("x", x, experts)
+    tensors |= {"out": out, **_order(order)}
+    return execute(plan_gemm1, tensors, options, selection.given_or_best(tactic))["out"]
 
 
 def grouped_gemm2(
-    h: Tensor,
+    h: Tensor | Quantized,
     order: SortedRows | Tensor,
     experts: Experts,
     *,
@@ -78,5 +79,6 @@ def grouped_gemm2(
     `[rows, H]`, unweighted, and does not write rows that belong to no expert. `out` must not
     overlap h.
     """
-    tensors = {"h": h, "out": out, "shared": shared, "workspace": workspace, **_inputs(order, experts)}
-    return execute(plan_gemm2, tensors, experts._options, selection.given_or_best(tactic))["out"]
+    tensors, options = with_input("h", h, experts)
+    tensors |= {"out": out, "shared": shared, "workspace": workspace, **_order(order)}
+    return execute(plan_gemm2, tensors, options, selection.given_or_best(tactic))["out"]

@@ -4,32 +4,31 @@ import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, cute
 
 from cute_kernels.comm.context import Context
-from cute_kernels.numerics.quantize import fp8_scale, fp8_words, nvfp4
+from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode, nvfp4
 from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
 from cute_kernels.primitives.memory import global_array, store_pair
 from cute_kernels.primitives.scalar import divide_up
 from cute_kernels.primitives.warp import reduce_float
+from cute_kernels.specs.quantize import Coding, Scope
 
 
-@cute.jit
-def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32) -> None:
-    words = fp8_words(values, scale)
-    if c.inside:
-        store_pair(c.p.quant + Int64(token) * Int64(c.p.columns) + Int64(8 * c.vector), *words)
+def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32, scope: Scope = "static") -> None:
+    words = encode(Coding("e4m3", scope), values, scale)
+    store_pair(c.p.quant + Int64(token) * Int64(c.p.columns) + Int64(8 * c.vector), words, c.inside)
 
 
 @cute.jit
 def store_fp8_token(c: Context, token: Int32, values: Floats, row_peak: Float32) -> None:
-    scale = fp8_scale(row_peak)
-    store_fp8(c, token, values, scale)
+    scale = dynamic_scale("e4m3", row_peak)
+    store_fp8(c, token, values, scale, "token")
     if c.vector == 0:
         global_array(c.p.scales, Float32)[token] = scale
 
 
 @cute.jit
 def store_fp8_block(c: Context, token: Int32, values: Floats) -> None:
-    scale = fp8_scale(reduce_float(larger, largest_magnitude(values), lanes=16))
-    store_fp8(c, token, values, scale)
+    scale = block_scale(values)
+    store_fp8(c, token, values, scale, "block")
     if c.inside & (c.vector & 15 == 0):
         at = Int64(token) * Int64(divide_up(c.p.columns, 128)) + Int64(c.vector >> 4)
         global_array(c.p.scales, Float32)[at] = scale

@@ -26,3 +26,7 @@ class Context(Invariant):
     def tokens_slice(self, stage: Int32 | int, index: int) -> Int32:
         size = self.spec.tile.tokens * SLICE_BYTES
         return self.shared + self.spec.layout.tokens + (stage * self.spec.slices + index) * size
+
+    def scales_slice(self, stage: Int32, index: int) -> Int32:
+        size = self.spec.slice_scales_bytes
+        return self.shared + self.spec.layout.scales + (stage * self.spec.slices + index) * size

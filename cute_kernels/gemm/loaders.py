@@ -8,16 +8,23 @@ import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
+from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.primitives import pipeline, tma
-from cute_kernels.primitives.memory import gather_vector, global_array
+from cute_kernels.primitives.memory import gather_vector, global_array, wait_until_staged
 from cute_kernels.primitives.scalar import divide_up, select
 from cute_kernels.specs.base import VECTOR, ceil_div
-from cute_kernels.specs.gemm import SLICE, SLICE_BYTES
+from cute_kernels.specs.gemm import SLICE, SLICE_BYTES, GemmSpec
 
 GATHER_THREADS = 96
 _GATHER_ROWS = GATHER_THREADS // 8  # eight threads copy one row of a slice
+
+
+def arrivals(spec: GemmSpec) -> int:
+    """That fill a stage: one for each warp that uses TMA, and one for each thread that uses `cp.async`."""
+    tma_warp = 1 + 32 * spec.block_scaled
+    return tma_warp + (GATHER_THREADS if spec.gather else tma_warp)
 
 
 def _weight_coordinates(c: Context, work: Work, k: Int32) -> tuple[Int32 | int, ...]:
@@ -32,9 +39,12 @@ def load_weights(c: Context, weights: TensorMap) -> None:
     spec, at = c.spec, pipeline.start()
     for index in range(c.block, c.scheduler.total_work(), c.blocks):
         work = c.scheduler.locate(index)
-        policy = tma.l2_policy(work.sole_reader)
+        policy, scale_source = tma.l2_policy(work.sole_reader), scales.weight_scale_source(c, work)
         for step in cutlass.range(c.steps, unroll=1):
             c.ring.wait_empty(at)
+            if cutlass.const_expr(spec.block_scaled):
+                scales.send_weight_scales(c, scale_source, at.stage, step)
+                cute.arch.cp_async_mbarrier_arrive_noinc(c.ring.full(at))
             with cute.arch.elect_one():
                 size = spec.slices * spec.tile.channels * SLICE_BYTES
                 cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
@@ -42,17 +52,22 @@ def load_weights(c: Context, weights: TensorMap) -> None:
                     origin = _weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
                     tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
             at = c.ring.next(at)
+    wait_until_staged()
 
 
 @cute.jit
 def load_sorted_tokens(c: Context, tokens: TensorMap) -> None:
     """The last box may bring other experts' rows. Their products are never stored."""
-    spec, at = c.spec, pipeline.start()
+    spec, at, lane = c.spec, pipeline.start(), cute.arch.lane_idx()
     for index in range(c.block, c.scheduler.total_work(), c.blocks):
         work = c.scheduler.locate(index)
         boxes = divide_up(work.rows, spec.token_box)
+        scale_sources = scales.token_scale_sources(c, work, lane, 32)
         for step in cutlass.range(c.steps, unroll=1):
             c.ring.wait_empty(at)
+            if cutlass.const_expr(spec.block_scaled):
+                scales.send_token_scales(c, scale_sources, lane, 32, at.stage, step)
+                cute.arch.cp_async_mbarrier_arrive_noinc(c.ring.full(at))
             with cute.arch.elect_one():
                 size = boxes * (spec.slices * spec.token_box * SLICE_BYTES)
                 cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
@@ -63,6 +78,7 @@ def load_sorted_tokens(c: Context, tokens: TensorMap) -> None:
                         target = c.tokens_slice(at.stage, i) + row * SLICE_BYTES
                         tma.load_box(target, tokens, origin, c.ring.full(at))
             at = c.ring.next(at)
+    wait_until_staged()
 
 
 def _token_or_none(c: Context, work: Work, row: Int32) -> Int32:
@@ -90,12 +106,13 @@ def gather_tokens(c: Context, thread: Int32) -> None:
     for index in range(c.block, c.scheduler.total_work(), c.blocks):
         work = c.scheduler.locate(index)
         tokens = [_token_or_none(c, work, i * _GATHER_ROWS + (thread >> 3)) for i in range(passes)]
+        scale_sources = scales.token_scale_sources(c, work, thread, GATHER_THREADS)
         for step in cutlass.range(c.steps, unroll=1):
             c.ring.wait_empty(at)
             for i in cutlass.range_constexpr(spec.slices):
                 k = step * spec.tile.depth + i * SLICE
                 _gather_slice(c, thread, tokens, k, c.tokens_slice(at.stage, i))
+            scales.send_token_scales(c, scale_sources, thread, GATHER_THREADS, at.stage, step)
             cute.arch.cp_async_mbarrier_arrive_noinc(c.ring.full(at))
             at = c.ring.next(at)
-    cute.arch.cp_async_commit_group()
-    cute.arch.cp_async_wait_group(0)
+    wait_until_staged()

@@ -1,17 +1,21 @@
-"""FP8 and NVFP4 codes of a thread's eight values."""
+"""FP8, INT8 and NVFP4 codes of a thread's eight values."""
 
 from cutlass import Float32, Int32, cute
 
-from cute_kernels.numerics.vectors import Floats, larger
+from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
 from cute_kernels.primitives import scalar
 from cute_kernels.primitives.scalar import float_bits, multiply_add, pack_e4m3, select
+from cute_kernels.primitives.warp import reduce_float
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.quantize import BLOCK, Codes, Coding
 
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
+_LARGEST = {"e4m3": _E4M3_MAX, "int8": 127.0}
 _SMALLEST_PEAK = 1e-10  # keeps the scale of a zero row, and its inverse, finite
 _ROUNDER = 2.0**23  # a sum with it is rounded to an integer, which then lies in the low bits
 
 
-def _quotients(values: Floats, divisor: Float32, limit: float) -> list[Float32]:
+def _quotients(values: Floats, divisor: Float32, limit: float | None) -> list[Float32]:
     """Rounded as by a true division, and saturating at the limit. The divisor is positive and normal.
 
     These are the steps of `div.rn`, with the inverse shared, and no branch for extreme exponents.
@@ -23,15 +27,25 @@ def _quotients(values: Floats, divisor: Float32, limit: float) -> list[Float32]:
         guess = value * inverse
         return multiply_add(-multiply_add(guess, divisor, -value), inverse, guess)
 
-    return [quotient(scalar.limit_size(value, limit * divisor)) for value in values]
+    return [quotient(scalar.limit_size(value, limit * divisor) if limit else value) for value in values]
 
 
-def fp8_scale(peak: Float32) -> Float32:
-    return scalar.divide_exactly(larger(peak, Float32(_SMALLEST_PEAK)), _E4M3_MAX)
+def dynamic_scale(codes: Codes, peak: Float32) -> Float32:
+    """NaN if the peak is not finite."""
+    return _quotients([larger(peak, Float32(_SMALLEST_PEAK))], Float32(_LARGEST[codes]), None)[0]
 
 
-def fp8_words(values: Floats, scale: Float32) -> list[Int32]:
-    scaled = _quotients(values, scale, _E4M3_MAX)
+def block_scale(values: Floats) -> Float32:
+    """The FP8 scale of a block that lies in consecutive lanes."""
+    return dynamic_scale("e4m3", reduce_float(larger, largest_magnitude(values), lanes=BLOCK // VECTOR))
+
+
+def encode(coding: Coding, values: Floats, scale: Float32) -> list[Int32]:
+    """Two words of codes. Only a static scale can leave values out of range."""
+    scaled = _quotients(values, scale, _LARGEST[coding.codes] if coding.scope == "static" else None)
+    if coding.codes == "int8":
+        codes = [float_bits(multiply_add(value, 1.0, 1.5 * _ROUNDER)) & 0xFF for value in scaled]
+        return [sum(code << (8 * i) for i, code in enumerate(four)) for four in (codes[:4], codes[4:])]
     pairs = [pack_e4m3(low, high) for low, high in zip(scaled[::2], scaled[1::2], strict=True)]
     return [pairs[0] | (pairs[1] << 16), pairs[2] | (pairs[3] << 16)]
 

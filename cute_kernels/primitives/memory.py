@@ -9,6 +9,7 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Int64, Uint8, cu
 from cute_kernels.primitives.ptx import ptx
 
 DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32, "int32": Int32, "int64": Int64}
+DTYPES |= {"e4m3": cutlass.Float8E4M3FN, "int8": cutlass.Int8}
 
 Vector = Sequence[Int32]  # 16 bytes, as four words
 _VECTOR = (Int32,) * 4
@@ -106,6 +107,14 @@ def stage_vector(target: Int32, address: Int64, wanted: Boolean) -> None:
     )  # fmt: skip
 
 
+def stage_word(target: Int32, address: Int64, size: Int32 | int = 4, wanted: Boolean | bool = True) -> None:
+    """Starts copying the first `size` bytes of a word to shared memory."""
+    ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in3, 0; @p cp.async.ca.shared.global [in0], [in1], 4, in2; }",
+        target, address, Int32(size), Int32(wanted),
+    )  # fmt: skip
+
+
 def wait_until_staged() -> None:
     ptx("cp.async.wait_all;")
 
@@ -123,8 +132,17 @@ def post_word(address: Int64, word: Int32) -> None:
     ptx("st.relaxed.sys.global.b32 [in0], in1;", address, word)
 
 
-def store_pair(address: Int64, first: Int32, second: Int32) -> None:
-    ptx("st.global.v2.b32 [in0], {in1, in2};", address, first, second)
+def store_pair(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
+    ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.v2.b32 [in0], {in2, in3}; }",
+        address, Int32(wanted), *words,
+    )  # fmt: skip
+
+
+def store_float(address: Int64, value: Float32, wanted: Boolean) -> None:
+    ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.f32 [in0], in2; }", address, Int32(wanted), value
+    )
 
 
 def count_in_cycle(address: Int64, last: Int32) -> Int32:

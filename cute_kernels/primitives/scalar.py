@@ -64,11 +64,6 @@ def unpack_e4m3(code: Int32) -> Float32:
     return unpack("float16", halves)[0]
 
 
-def divide_exactly(value: Float32, divisor: Float32 | float) -> Float32:
-    """Correctly rounded, even by a constant, so that quantised codes match the reference's."""
-    return ptx("div.rn.f32 out0, in0, in1;", value, Float32(divisor), returns=(Float32,))
-
-
 def multiply_add(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
     """Rounded once."""
     return ptx("fma.rn.f32 out0, in0, in1, in2;", a, Float32(b), Float32(c), returns=(Float32,))

@@ -13,6 +13,7 @@ from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import lanes_with_same, reduce_int, sum_of_lower_lanes, warp_index
 from cute_kernels.routing.route import route_token
+from cute_kernels.rows.quantize import quantize_rows
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.routing import SortParams, SortSpec
 
@@ -49,7 +50,7 @@ def _grid_counts(spec: SortSpec, p: SortParams, cursors: cute.Pointer, bin_: Int
         if cutlass.const_expr(spec.phase == "whole"):
             total = _block_count(spec, cursors, bin_)
         else:
-            for block in cutlass.range(cute.arch.grid_dim()[0], unroll=16):
+            for block in cutlass.range(p.blocks, unroll=16):
                 count = global_array(p.histograms, Int32)[block * spec.bins + bin_]
                 earlier += select(block < cute.arch.block_idx()[0], count, 0)
                 total += count
@@ -106,10 +107,8 @@ def _place(spec: SortSpec, p: SortParams, cursors: cute.Pointer, first: Int32, e
         cute.arch.sync_warp()
 
 
-@cute.kernel
-def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
-    keep_parameters(p)
-    cute.arch.griddepcontrol_launch_dependents()
+@cute.jit
+def _sort_block(spec: SortSpec, p: SortParams) -> None:
     thread, block, warp = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], warp_index()
     cursors = memory.shared_array(memory.shared_base(), Int32)
     own_cursors = cursors + warp * spec.bins
@@ -140,3 +139,18 @@ def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
     else:
         _counts_to_rows(spec, p, cursors)
         _place(spec, p, own_cursors, first, end)
+
+
+@cute.kernel
+def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
+    keep_parameters(p)
+    cute.arch.griddepcontrol_launch_dependents()
+    spare = cute.arch.block_idx()[0] - p.blocks
+    if cutlass.const_expr(spec.quantize is None):  # noqa: SIM114
+        _sort_block(spec, p)
+    elif spare < 0:
+        _sort_block(spec, p)
+    else:
+        cute.arch.griddepcontrol_wait()
+        warps = (cute.arch.grid_dim()[0] - p.blocks) * spec.warps
+        quantize_rows(spec.quantize, p, spare * spec.warps + warp_index(), warps)

@@ -6,16 +6,18 @@ from itertools import accumulate
 from typing import ClassVar, Literal, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long
+from cute_kernels.specs.quantize import BLOCK, Codes, Coding
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
 SCHEDULES = ("single", "cooperative", "pingpong")
 
 WARPGROUP = 128
 MMA_CHANNELS = 64  # the M of one WGMMA
-SLICE = 64  # elements of K in one 128-byte swizzled row
+SLICE = 64  # K in one 128-byte swizzled row. K always counts 16-bit elements, or pairs of 8-bit ones.
 SLICE_BYTES = 128
 TOKEN_STEP = 16  # a tile's width is a multiple of this
 STAGING_BYTES = 4096  # each of a warpgroup's two epilogue buffers
+SCALE_ENTRY_BYTES = 8  # of a weights' block scale in shared memory
 MAX_STAGES = 24
 _MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
 SM_SHARED_BYTES = 228 * 1024  # of which every block leaves 1 KiB to the driver
@@ -28,7 +30,7 @@ class Tile:
     Args:
         tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
         channels: Weight rows in a tile. Gate and up rows both count.
-        depth: Elements of K in one pipeline stage.
+        depth: 16-bit elements of K in one pipeline stage, or pairs of 8-bit ones.
         schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs.
@@ -74,6 +76,15 @@ class Activation:
     clamped: bool
 
 
+@dataclass(frozen=True)
+class Quant:
+    """Both operands are 8-bit codes."""
+
+    codes: Codes
+    block_dtype: Literal["float32", "ue8m0"] | None = None  # of the weights' scales, if they are by block
+    smooth: bool = False  # each output column has a factor
+
+
 class GemmParams(NamedTuple):
     """Pitches count bytes, and strides elements. The tensor maps are the weights' and the input's."""
 
@@ -94,6 +105,18 @@ class GemmParams(NamedTuple):
     depth: Int  # K
     band: Int  # token tiles that sweep an expert's weights together
     limit: Float
+    x_scales: Address = 0
+    x_scale_row_stride: Long = 0
+    x_scale_block_stride: Long = 0
+    weight_scales: Address = 0
+    scale_expert_stride: Long = 0
+    scale_row_stride: Long = 0
+    scale_block_stride: Long = 0
+    scale_column_step: Int = 0  # rows of scales from one column to the next, before division into blocks
+    scale_pair_step: Int = 0
+    smooth: Address = 0
+    smooth_expert_stride: Long = 0
+    out_scales: Address = 0  # one to read, or [blocks, rows] to write
 
 
 class SharedLayout(NamedTuple):
@@ -102,6 +125,7 @@ class SharedLayout(NamedTuple):
     weights: int
     tokens: int
     staging: int
+    scales: int
     row_facts: int
     schedule: int
     barriers: int
@@ -130,6 +154,35 @@ class GemmSpec:
     weighting: Literal["before_bias", "after_bias"] | None = None
     # Only x comes from the previous launch, so weights can stream while that is still running.
     early_weights: bool = False
+    quant: Quant | None = None
+    coding: Coding | None = None  # of the output, after it is rounded to `dtype`
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.quant is not None and self.quant.block_dtype is not None
+
+    @property
+    def ue8m0(self) -> bool:
+        return self.quant is not None and self.quant.block_dtype == "ue8m0"
+
+    @property
+    def scales_at_end(self) -> bool:
+        return self.quant is not None and not self.block_scaled
+
+    @property
+    def promotes(self) -> bool:
+        """Whether WGMMAs write partial sums, which the threads add up."""
+        return self.quant is not None and self.quant.codes == "e4m3"
+
+    def partials(self, width: int) -> int:
+        """Partial sums that can be in flight beside the sums, for so many tokens. If 0, FP8 cannot run."""
+        room = (192 if self.blocks_per_sm == 1 else 80) - self.mmas * self.tile.tokens // 2
+        return min(self.mmas * self.slices, room // (width // 2))
+
+    @property
+    def spans_blocks(self) -> bool:
+        """Whether a tile has all the output columns that share a block scale."""
+        return self.tile_columns % BLOCK == 0
 
     @property
     def consumers(self) -> int:
@@ -148,6 +201,15 @@ class GemmSpec:
     @property
     def blocks_per_sm(self) -> int:
         return self.tile.blocks_per_sm
+
+    @property
+    def mma_registers(self) -> int:
+        """With two consumers, the block starts with 168 for each thread and then deals them again."""
+        return 232 if self.promotes else 224
+
+    @property
+    def loader_registers(self) -> int:
+        return 3 * 168 - 2 * self.mma_registers
 
     @property
     def mmas(self) -> int:
@@ -191,14 +253,19 @@ class GemmSpec:
 
     @property
     def row_facts_bytes(self) -> int:
-        """One warpgroup's copy of its tile's routing weights, then of its output rows."""
-        return 4 * self.tile.tokens * ((self.weighting is not None) + self.scatter)
+        """One warpgroup's copy of its tile's routing weights, output rows and token scales."""
+        return 4 * self.tile.tokens * ((self.weighting is not None) + self.scatter + self.scales_at_end)
+
+    @property
+    def slice_scales_bytes(self) -> int:
+        return (4 * self.tile.tokens + 32 * SCALE_ENTRY_BYTES) * self.block_scaled
 
     def _layout(self, stages: int) -> SharedLayout:
         sizes = [
             stages * self.slices * self.tile.channels * SLICE_BYTES,
             stages * self.slices * self.tile.tokens * SLICE_BYTES,
             self.consumers * 2 * STAGING_BYTES,
+            stages * self.slices * self.slice_scales_bytes,
             self.consumers * self.row_facts_bytes,
             2 * 4 * (self.expert_capacity + 1),
             2 * 8 * stages,

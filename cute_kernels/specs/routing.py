@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long, PortableSpec
+from cute_kernels.specs.quantize import QuantizeSpec
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32  # a lane for each choice
@@ -51,7 +52,7 @@ class RouteSpec(PortableSpec):
 class SortParams(NamedTuple):
     """A slot is one of a token's choices: `token * top_k + choice`. A row is its sorted position.
 
-    The fields up to `scale` are those of `RouteParams`.
+    The fields up to `scale` are those of `RouteParams`, and those from `x` are `QuantizeParams`.
     """
 
     tokens: Int
@@ -74,6 +75,17 @@ class SortParams(NamedTuple):
     token_of_row: Address  # int32 [slots]
     weight_of_row: Address  # float32 [slots]
     row_of_slot: Address  # int32 [slots], -1 if the slot is skipped
+    blocks: Int  # that sort. Any others quantise.
+    x: Address
+    x_pitch: Long
+    rows: Int
+    live_rows: Address
+    columns: Int
+    parts: Int
+    codes: Address
+    scales: Address
+    scale_row_stride: Long
+    scale_block_stride: Long
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,7 @@ class SortSpec(PortableSpec):
     map_dtype: str | None
     live_tokens_dtype: str | None
     rule: RoutingRule | None  # if given, each block first routes its tokens
+    quantize: QuantizeSpec | None = None
 
     @property
     def bins(self) -> int:

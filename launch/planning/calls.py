@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 import torch
 
+from cute_kernels.specs.base import ceil_div
+from cute_kernels.specs.quantize import BLOCK
 from launch.planning import routing
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source
+from launch.planning.codes import Coded, given_codes
 from launch.planning.gemms import Gemms
-from launch.planning.operand import Operands
+from launch.planning.operand import HALVES, Operands, dtype_name
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
 from launch.planning.routing import RouterOptions, Sorted
 from launch.planning.tactic import Gpu, LayerShape, Tactic
 from launch.planning.views import readable, writable
-from launch.planning.weights import ExpertOptions, check_weights
+from launch.planning.weights import ExpertOptions, activation_dtype, check_weights
 
 Chooser = Callable[[Gpu, LayerShape, int], Tactic]
 
@@ -23,10 +26,16 @@ def _tactic(choice: Tactic | Chooser, gpu: Gpu, shape: LayerShape, tokens: int) 
     return choice if isinstance(choice, Tactic) else choice(gpu, shape, tokens)
 
 
-def _shared(plan: Plan, operands: Operands, tokens: int, shape: LayerShape) -> Rows | None:
-    if "shared" not in operands:
-        return None
-    return readable(plan, operands["shared"].expect({"T": tokens, "H": shape.hidden}, [operands["w2"].dtype]))
+def _shared(plan: Plan, operands: Operands, sizes: dict[str, int], dtype: torch.dtype) -> Rows | None:
+    return readable(plan, operands["shared"].expect(sizes, [dtype])) if "shared" in operands else None
+
+
+def _input(
+    plan: Plan, operands: Operands, options: ExpertOptions, name: str, sizes: dict[str, int]
+) -> Rows | Coded:
+    if options.format and options.decoded:
+        return given_codes(options.format, operands, name, sizes)
+    return readable(plan, operands[name].expect(sizes, HALVES))
 
 
 def _check_workspace(plan: Plan, operands: Operands) -> None:
@@ -58,23 +67,21 @@ def plan_layer(
     tail: Tail | None = None,
 ) -> Plan:
     """`fused_moe` with a router, and `fused_experts` without."""
-    dtype = operands["w2"].dtype
-    x = operands["x"].expect({"T": None, "H": check_weights(operands, options).hidden}, [dtype])
-    tokens = x.shape[0]
+    x, dtype = operands["x"], activation_dtype(operands, options, "x")
+    tokens, hidden = x.expect({"T": None, "H": check_weights(operands, options).hidden}, [x.dtype]).shape
     top_k = router.top_k if router else routing.check_choices(operands, tokens)[1]
     shape = check_weights(operands, options, top_k)
     tactic = _tactic(choice, gpu, shape, tokens)
     rows = routing.count_slots(tokens, top_k)
 
-    plan = Plan()
-    x_rows, shared = readable(plan, x), _shared(plan, operands, tokens, shape)
+    plan, sizes = Plan(), {"T": tokens, "H": hidden}
+    given, shared = _input(plan, operands, options, "x", sizes), _shared(plan, operands, sizes, dtype)
     offsets = plan.scratch(4 * (shape.local_experts + 1))
     order = Sorted(rows, offsets, *(plan.scratch(4 * rows) for _ in range(3)))
-    h = Rows(plan.scratch(2 * rows * shape.intermediate), 2 * shape.intermediate)
-    routing.add_sort(plan, operands, shape, router, order)
-    gemms = Gemms(plan, gpu, operands, options, order)
-    gemms.add_first(tactic.gemm1, x_rows, h)
-    sizes = {"T": tokens, "H": shape.hidden}
+    gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
+    encoded, quantization = gemms.encode("x", given, tokens)
+    routing.add_sort(plan, operands, shape, router, order, beside=quantization)
+    h = gemms.add_first_into_scratch(tactic.gemm1, encoded)
     if tail is None:
         with writable(plan, operands, sizes, dtype) as out:
             gemms.add_second_and_sum(tactic.gemm2, top_k, h, shared, out)
@@ -104,6 +111,9 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
         2 * rows * shape.hidden,
     ]:
         plan.scratch(size)
+    for count, columns in [(tokens, shape.hidden), (rows, shape.intermediate)] if shape.format else []:
+        plan.scratch(count * columns)
+        plan.scratch(4 * count * ceil_div(columns, BLOCK))
     return plan.scratch_bytes()
 
 
@@ -142,20 +152,25 @@ def _given_order(operands: Operands, options: ExpertOptions, matrix: str) -> tup
 
 def plan_gemm1(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tactic | Chooser) -> Plan:
     order, shape, tokens = _given_order(operands, options, "x")
-    plan, dtype = Plan(), operands["w2"].dtype
-    x = readable(plan, operands["x"].expect({"T": tokens, "H": shape.hidden}, [dtype]))
+    plan, dtype = Plan(), activation_dtype(operands, options, "x")
+    gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
+    x = gemms.add_encoding(
+        "x", _input(plan, operands, options, "x", {"T": tokens, "H": shape.hidden}), tokens
+    )
     with writable(plan, operands, {"rows": order.rows, "I": shape.intermediate}, dtype, whole=False) as h:
-        Gemms(plan, gpu, operands, options, order).add_first(_tactic(choice, gpu, shape, tokens).gemm1, x, h)
+        gemms.add_first(_tactic(choice, gpu, shape, tokens).gemm1, x, h)
     return plan
 
 
 def plan_gemm2(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tactic | Chooser) -> Plan:
     order, shape, tokens = _given_order(operands, options, "h")
-    plan, dtype, tile = Plan(), operands["w2"].dtype, _tactic(choice, gpu, shape, tokens).gemm2
-    h = readable(plan, operands["h"].expect({"rows": order.rows, "I": shape.intermediate}, [dtype]))
-    shared = _shared(plan, operands, tokens, shape)
-    gemms, summed = Gemms(plan, gpu, operands, options, order), order.row_of_slot is not None
-    with writable(plan, operands, {"T": tokens, "H": shape.hidden}, dtype, whole=summed) as out:
+    plan, dtype = Plan(), activation_dtype(operands, options, "h")
+    tile, sizes = _tactic(choice, gpu, shape, tokens).gemm2, {"T": tokens, "H": shape.hidden}
+    gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
+    given = _input(plan, operands, options, "h", {"rows": order.rows, "I": shape.intermediate})
+    h, shared = gemms.add_encoding("h", given, order.rows), _shared(plan, operands, sizes, dtype)
+    summed = order.row_of_slot is not None
+    with writable(plan, operands, sizes, dtype, whole=summed) as out:
         if summed:
             gemms.add_second_and_sum(tile, shape.top_k, h, shared, out)
         elif shared is None:

@@ -25,11 +25,15 @@ class Operand(NamedTuple):
     def dtype_name(self) -> str:
         return dtype_name(self.dtype)
 
-    def expect(self, shape: Mapping[str, int | None], dtypes: Collection[torch.dtype]) -> "Operand":
-        """`shape` names each dimension, with its size, or None where any will do."""
+    def expect_dtype(self, dtypes: Collection[torch.dtype]) -> "Operand":
         if self.dtype not in dtypes:
             wanted = " or ".join(map(dtype_name, dtypes))
             raise TypeError(f"{self.name} is {self.dtype_name}; it must be {wanted}")
+        return self
+
+    def expect(self, shape: Mapping[str, int | None], dtypes: Collection[torch.dtype]) -> "Operand":
+        """`shape` names each dimension, with its size, or None where any will do."""
+        self.expect_dtype(dtypes)
         sizes = zip(self.shape, shape.values(), strict=False)
         if len(self.shape) != len(shape) or any(want not in (None, size) for size, want in sizes):
             wanted = ", ".join(name if size is None else f"{name}={size}" for name, size in shape.items())

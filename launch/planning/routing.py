@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from cute_kernels.specs.base import ceil_div
+from cute_kernels.specs.quantize import QuantizeParams
 from cute_kernels.specs.routing import (
     MAX_EXPERTS,
     MAX_GROUPS,
@@ -18,6 +19,7 @@ from cute_kernels.specs.routing import (
     SortParams,
     SortSpec,
 )
+from launch.planning.codes import Quantization
 from launch.planning.operand import (
     FLOATS,
     INT32_LIMIT,
@@ -139,9 +141,17 @@ def sort_blocks(tokens: int, top_k: int, routes: bool) -> int:
 
 
 def add_sort(
-    plan: Plan, operands: Operands, shape: LayerShape, router: RouterOptions | None, result: Sorted
+    plan: Plan,
+    operands: Operands,
+    shape: LayerShape,
+    router: RouterOptions | None,
+    result: Sorted,
+    beside: Quantization | None = None,
 ) -> None:
-    """Sorts the given choices or, with a router, first makes them from the logits."""
+    """Sorts the given choices or, with a router, first makes them from the logits.
+
+    The first launch also does the work `beside`.
+    """
     tokens, top_k = result.rows // shape.top_k, shape.top_k
     if router is None:
         rule, ids, weights = None, operands["topk_ids"], operands["topk_weights"]
@@ -184,6 +194,8 @@ def add_sort(
         token_of_row=result.token_of_row,
         weight_of_row=result.weight_of_row,
         row_of_slot=result.row_of_slot,
+        blocks=blocks,
+        **(beside.params if beside else QuantizeParams())._asdict(),
     )
     phases = [spec]
     if blocks > 1:
@@ -191,4 +203,8 @@ def add_sort(
             dataclasses.replace(spec, phase="count"),
             dataclasses.replace(spec, phase="place", rule=None),
         ]
-    plan.launches += [Launch(phase, blocks, params) for phase in phases]
+    first, *rest = (Launch(phase, blocks, params) for phase in phases)
+    if beside:
+        spare = ceil_div(beside.warps, spec.warps)
+        first = Launch(dataclasses.replace(phases[0], quantize=beside.spec), blocks + spare, params)
+    plan.launches += [first, *rest]

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from cute_kernels.specs.comm import STRATEGIES
 from cute_kernels.specs.gemm import GemmSpec, Tile
+from launch.planning.formats import FORMATS, Format
 from launch.planning.operand import expect_choice, expect_type
 
 GROUP = "group"  # the strategy of leaving the sum to the process group
+STATIC = "_static"  # ends a layer's dtype if h has a static scale, which saves a launch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class Gpu(NamedTuple):
 class LayerShape(NamedTuple):
     """All that affects which tactic is fastest, besides the GPU and the token count."""
 
-    dtype: str
+    dtype: str  # of the weights, or their 8-bit format
     experts: int
     local_experts: int
     top_k: int
@@ -47,6 +49,10 @@ class LayerShape(NamedTuple):
     activation: str
     gated: bool
     bias: bool
+
+    @property
+    def format(self) -> Format | None:
+        return FORMATS.get(self.dtype.removesuffix(STATIC))
 
     @property
     def w13_rows(self) -> int:

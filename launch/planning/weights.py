@@ -3,9 +3,12 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.gemm import ACTIVATIONS, SLICE, Activation
 from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
+from launch.planning.formats import CODES_VECTOR, FORMATS, Format, check_scales
 from launch.planning.operand import (
     FLOATS,
     HALVES,
@@ -16,7 +19,7 @@ from launch.planning.operand import (
     expect_integer,
 )
 from launch.planning.plan import BoxLayout, Ref, TensorMap
-from launch.planning.tactic import LayerShape
+from launch.planning.tactic import STATIC, LayerShape
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved")
 
@@ -29,8 +32,11 @@ class ExpertOptions(NamedTuple):
     layout: str
     limit: float | None
     weight_on_input: bool
+    quant: str | None
+    decoded: torch.dtype | None = None  # if a call's input is `Quantized`, the type that it stands for
 
     def check(self) -> None:
+        expect_choice("quant", self.quant, (None, *FORMATS))
         expect_choice("activation", self.activation, ACTIVATIONS)
         expect_choice("layout", self.layout, LAYOUTS)
         expect_choice("gated", self.gated, (True, False))
@@ -46,14 +52,20 @@ class ExpertOptions(NamedTuple):
                 raise ValueError(f"layout={self.layout!r} needs gated=True")
 
     @property
+    def format(self) -> Format | None:
+        return FORMATS[self.quant] if self.quant else None
+
+    @property
     def epilogue(self) -> Activation:
         if not self.gated:
             return Activation(self.activation, None, clamped=False)
         clamped = self.limit is not None
         return Activation(self.activation, "second" if self.layout == "up_gate" else "first", clamped)
 
-    def pair_strides(self, intermediate: int) -> tuple[int, int]:
+    def pair_strides(self, intermediate: int) -> tuple[int, int] | None:
         """Rows of w13 from one column of h to the next, and from a pair's first row to its second."""
+        if not self.gated:
+            return None
         return (2, 1) if self.layout == "interleaved" else (1, intermediate)
 
 
@@ -65,17 +77,22 @@ def _check_matrices(w: Operand) -> None:
 
 def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) -> LayerShape:
     expect_integer("top_k", top_k, 1, MAX_TOP_K)
-    w2 = operands["w2"].expect({"E": None, "H": None, "I": None}, HALVES)
+    w2, form = operands["w2"], options.format
+    if form is None and w2.dtype in [other.dtype for other in FORMATS.values()]:
+        raise TypeError(f"w2 is {w2.dtype_name}, so quant must name its format: {', '.join(FORMATS)}")
+    w2.expect({"E": None, "H": None, "I": None}, [form.dtype] if form else HALVES)
+    vector = CODES_VECTOR if form else VECTOR
     local, hidden, intermediate = w2.shape
     expect_integer("w2's number of experts E", local, 1, MAX_EXPERTS)
     for name, size in [("hidden size H", hidden), ("intermediate size I", intermediate)]:
-        if size % VECTOR or size == 0:
+        if size % vector or size == 0:
             raise ValueError(
-                f"w2 has shape {list(w2.shape)}; the {name}={size} must be a positive multiple of {VECTOR}"
+                f"w2 has shape {list(w2.shape)}; the {name}={size} must be a positive multiple of {vector}"
             )
     rows = {"2I": 2 * intermediate} if options.gated else {"I": intermediate}
     _check_matrices(operands["w13"].expect({"E": local, **rows, "H": hidden}, [w2.dtype]))
     _check_matrices(w2)
+    check_scales(operands, options.quant, options.pair_strides(intermediate))
     for name, columns in [("b13", rows), ("b2", {"H": hidden})]:
         if name in operands:
             operands[name].expect({"E": local, **columns}, FLOATS).expect_dense_last()
@@ -84,7 +101,7 @@ def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) ->
         (experts,) = operands["expert_map"].expect({"all experts": None}, INTEGERS).expect_dense_last().shape
         expect_integer("expert_map's length", experts, 1, MAX_EXPERTS)
     return LayerShape(
-        dtype=w2.dtype_name,
+        dtype=(options.quant or w2.dtype_name) + STATIC * ("h_scale" in operands),
         experts=experts,
         local_experts=local,
         top_k=top_k,
@@ -96,11 +113,30 @@ def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) ->
     )
 
 
+def depth_of(w: Operand) -> int:
+    """K as the GEMM counts it."""
+    return w.shape[2] * w.dtype.itemsize // 2
+
+
+def activation_dtype(operands: Operands, options: ExpertOptions, name: str) -> torch.dtype:
+    """The 16-bit type of a call whose input is `name`."""
+    if options.decoded is None:
+        given = operands[name]
+        allowed = HALVES if options.quant else [operands["w2"].dtype]
+        if options.quant and given.dtype == operands["w2"].dtype:
+            raise TypeError(f"{name} is {given.dtype_name}; pass it with its scales, as a launch.Quantized")
+        return given.expect_dtype(allowed).dtype
+    if options.quant is None:
+        raise TypeError(f"{name} is Quantized, but the experts are not")
+    expect_choice(f"{name}.dtype", options.decoded, HALVES)
+    return options.decoded
+
+
 def weight_map(w: Operand, channels: int, pairs: tuple[int, int] | None = None) -> TensorMap:
     """Boxes of `channels` rows. With `pair_strides`, eight rows of each half alternate in a box."""
-    experts, rows, depth = w.shape
-    row = 2 * w.strides[1]
-    expert = 2 * w.strides[0] if experts > 1 else rows * row
+    (experts, rows, _), size = w.shape, w.dtype.itemsize
+    depth, row = depth_of(w), size * w.strides[1]
+    expert = size * w.strides[0] if experts > 1 else rows * row
     if pairs is None:
         layout = BoxLayout((depth, rows, experts), (row, expert), (SLICE, channels, 1))
     else:

@@ -18,7 +18,7 @@ class Measurement(NamedTuple):
     tokens: int
     us: float
     floor_us: float
-    grouped_mm_us: float | None  # None in fp16, where `torch._grouped_mm` cannot be captured
+    grouped_mm_us: float | None  # only in bf16: in fp16 `torch._grouped_mm` cannot be captured
     host_us: float
     tactic: str
     profiled: bool
@@ -38,7 +38,7 @@ def _host_us(call: Call) -> float:
 
 def measure(model: Model, tokens: int, skewed: bool, ceilings: Ceilings) -> Measurement:
     workload = Workload(model, tokens, skewed)
-    layers = [fused_experts, grouped_mm_experts] if model.dtype == "bfloat16" else [fused_experts]
+    layers = [fused_experts, grouped_mm_experts] if model.shape.dtype == "bfloat16" else [fused_experts]
     us, *baseline = race([workload.calls(layer) for layer in layers], _SECONDS)
     choice = explain(tokens, workload.batches[0].experts, model.top_k)
     return Measurement(

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 
 import torch
 
-from cute_kernels.specs.base import KernelSpec
+from cute_kernels.specs.base import KernelSpec, ceil_div
 from cute_kernels.specs.comm import GIVEN_SCALE, MAX_WORLD, STRATEGIES, AllreduceSpec, Exchange
+from cute_kernels.specs.quantize import BLOCK
 from launch.collective import allreduce
+from launch.experts import Experts
 from launch.layer import fused_experts, fused_moe, route
 from launch.norm import Norm
 from launch.planning.tactic import Tactic
+from launch.quantized import Quantized
 from launch.runtime.dispatch import dry_run
 from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
@@ -23,12 +26,19 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _inputs(x: torch.Tensor, experts: Experts) -> list[torch.Tensor | Quantized]:
+    if experts.quant is None:
+        return [x]
+    blocks = ceil_div(x.shape[1], BLOCK) if experts.quant == "fp8_block" else 1
+    return [x, Quantized(_empty(*x.shape, dtype=experts.w2.dtype), _empty(len(x), blocks), x.dtype)]
+
+
 def for_tactics(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
     """What `fused_experts` launches, with int32 ids and fp32 weights, at any token count."""
     experts = model.make_experts("meta")
     with dry_run() as specs:
         for tokens, tactic in itertools.product(_TOKENS, tactics):
-            x = _empty(tokens, model.hidden, dtype=experts.w2.dtype)
+            x = _empty(tokens, model.hidden, dtype=getattr(torch, model.dtype))
             ids, weights = _empty(tokens, model.top_k, dtype=torch.int32), _empty(tokens, model.top_k)
             fused_experts(x, ids, weights, experts, tactic=tactic)
     return specs
@@ -37,15 +47,17 @@ def for_tactics(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
 def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False) -> list[KernelSpec]:
     """What every call launches, with its side inputs in any of their usual types."""
     experts, router, tactics = model.make_experts("meta"), model.make_router("meta"), list(tactics)
-    half, counts = experts.w2.dtype, [None, _empty(1, dtype=torch.int32)]
+    half, counts = getattr(torch, model.dtype), [None, _empty(1, dtype=torch.int32)]
     with dry_run() as specs:
         for tokens, floats, count in itertools.product(_TOKENS, [torch.float32, half], counts):
             x, logits = _empty(tokens, model.hidden, dtype=half), _empty(tokens, model.experts, dtype=floats)
             route(logits, router)
-            fused_moe(x, logits, experts, router, num_tokens=count, tactic=tactics[0])
             for integers in [torch.int32, torch.int64]:
                 ids, weights = (_empty(tokens, model.top_k, dtype=dtype) for dtype in (integers, floats))
                 order = sort_by_expert(ids, weights, experts, num_tokens=count)
+                for given in _inputs(x, experts):
+                    fused_moe(given, logits, experts, router, num_tokens=count, tactic=tactics[0])
+                    fused_experts(given, ids, weights, experts, num_tokens=count, tactic=tactics[0])
         transposed = _empty(*reversed(x.shape), dtype=half).T
         for tactic in tactics:
             for shared in [None, transposed]:
@@ -59,7 +71,7 @@ def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False
 def for_allreduce(model: Model, world: int, quant: str | None) -> list[KernelSpec]:
     """Sums over ranks, of a tensor or a layer, bare or with a residual and a weighted norm."""
     experts, router = model.make_experts("meta"), model.make_router("meta")
-    x, logits = _empty(1, model.hidden, dtype=experts.w2.dtype), _empty(1, model.experts)
+    x, logits = _empty(1, model.hidden, dtype=getattr(torch, model.dtype)), _empty(1, model.experts)
     norm = Norm(weight=x[0], residual=x, quant=quant, quant_scale=_empty(1) if quant in GIVEN_SCALE else None)
     with dry_run() as specs:
         allreduce(x, None, norm)

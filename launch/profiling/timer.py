@@ -1,5 +1,6 @@
 """GPU time of calls replayed in CUDA graphs, and the GPU's own limits."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -47,11 +48,18 @@ class Ceilings(NamedTuple):
     matmul_tflops: float
 
 
-def measure_ceilings(dtype: torch.dtype) -> Ceilings:
-    """The rate of a streaming read of 2 GiB, and the sustained rate of a large cuBLAS product."""
+def measure_ceilings(dtype: str, quantized: bool) -> Ceilings:
+    """The rate of a streaming read of 2 GiB, and the sustained rate of a large cuBLAS product.
+
+    FP8's rate also stands for INT8's, which the data sheet gives as equal.
+    """
     words = torch.randn(2**29, device="cuda")
     read_us = min(race([[words.sum], [lambda: words.view(-1, 2**13).sum(1)]], 0.1))
     size = 8192
-    a, b = torch.randn(2, size, size, dtype=dtype, device="cuda")
-    (matmul_us,) = race([[lambda: a @ b.T] * 4], 1.0)
+    a, b = torch.randn(2, size, size, dtype=getattr(torch, dtype), device="cuda")
+    product = functools.partial(torch.mm, a, b.T)
+    if quantized:
+        fp8, one = torch.float8_e4m3fn, torch.ones((), device="cuda")
+        product = functools.partial(torch._scaled_mm, a.to(fp8), b.to(fp8).T, one, one, out_dtype=a.dtype)
+    (matmul_us,) = race([[product] * 4], 1.0)
     return Ceilings(words.nbytes / read_us / 1e6, 2 * size**3 / matmul_us / 1e6)

@@ -14,13 +14,14 @@ from launch.profiling.workload import Demand, Workload
 from launch.tuning.models import Model
 
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}  # of each row, relative to the reference
+_QUANT_TOLERANCE = 6e-2  # a value of h that is near a tie may take the next code
 
 
 @functools.lru_cache(maxsize=1)
 def _case(model: Model, tokens: int) -> tuple[Workload, Tensor]:
     workload = Workload(model, tokens)
     x, *rest = workload.batches[0]
-    return workload, reference.fused_experts(x.float(), *rest)  # type: ignore[arg-type]
+    return workload, reference.fused_experts(x if model.quant else x.float(), *rest).float()  # type: ignore[arg-type]
 
 
 def use_device(index: int) -> None:
@@ -28,7 +29,7 @@ def use_device(index: int) -> None:
 
 
 def ceilings(model: Model) -> timer.Ceilings:
-    return timer.measure_ceilings(getattr(torch, model.dtype))
+    return timer.measure_ceilings(model.dtype, model.quant is not None)
 
 
 def prepare(model: Model, tokens: int) -> Demand:
@@ -43,7 +44,8 @@ def is_right(model: Model, tokens: int, tactic: Tactic) -> bool:
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=expected.device)
     out = fused_experts(*batch, out=torch.full_like(batch.x, torch.nan), workspace=workspace, tactic=tactic)
     errors, norms = (out - expected).norm(dim=1), expected.norm(dim=1)
-    return bool((errors <= _TOLERANCE[out.dtype] * (norms + norms.mean()) / 2).all())
+    tolerance = _QUANT_TOLERANCE if model.quant else _TOLERANCE[out.dtype]
+    return bool((errors <= tolerance * (norms + norms.mean()) / 2).all())
 
 
 def race(model: Model, tokens: int, tactics: Sequence[Tactic], seconds: float) -> list[float]:

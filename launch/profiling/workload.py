@@ -60,7 +60,8 @@ class Workload:
         torch.manual_seed(tokens)
         sets = _weight_sets(model, device)
         local, expert_elements = len(sets[0].w2), sets[0].w13[0].numel() + sets[0].w2[0].numel()
-        most_bytes = 2 * expert_elements * min(local, tokens * model.top_k / model.ep)
+        expert_bytes = expert_elements * sets[0].w2.itemsize
+        most_bytes = expert_bytes * min(local, tokens * model.top_k / model.ep)
         count = max(2, len(sets), min(_MOST_BATCHES, math.ceil(_GRAPH_BYTES / most_bytes)))
 
         self.batches: list[Batch] = []
@@ -72,11 +73,11 @@ class Workload:
             distinct, rank = ids[held].unique(return_inverse=True)
             ids[held] = (hit + rank) % local
             hit, rows = hit + len(distinct), rows + len(rank)
-            x = torch.randn(tokens, model.hidden, dtype=sets[0].w2.dtype, device=device)
+            x = torch.randn(tokens, model.hidden, dtype=getattr(torch, model.dtype), device=device)
             weights = torch.randn(tokens, model.top_k, device=device).softmax(-1)
             self.batches.append(Batch(x, ids.int(), weights, sets[index % len(sets)]))
         self.demand = Demand(
-            bytes=2 * (hit / count * expert_elements + 2 * tokens * model.hidden),
+            bytes=hit / count * expert_bytes + 4 * tokens * model.hidden,
             flops=2 * rows / count * expert_elements,
         )
 

@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from cute_kernels.specs.comm import QUANTS
 from launch.norm import ExpertOutputs, Norm, Normed
+from launch.planning.formats import FORMATS
 from launch.planning.operand import expect_choice, operands_of
+from launch.reference.formats import e4m3, encode, over, peaks
 from launch.reference.layer import _widen
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -53,19 +55,6 @@ def allreduce(inputs: Sequence[Tensor | ExpertOutputs], norm: Norm | None = None
     )
 
 
-def _e4m3(x: Tensor) -> Tensor:
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
-
-
-def _over(x: Tensor, divisor: float) -> Tensor:
-    """By a Python number, a GPU would multiply by the rounded inverse."""
-    return x / torch.full((), divisor, device=x.device)
-
-
-def _peaks(x: Tensor, block: int) -> Tensor:
-    return functional.pad(x.abs(), (0, -x.shape[1] % block)).unflatten(1, (-1, block)).amax(-1)
-
-
 def _e2m1(x: Tensor) -> Tensor:
     """The nearest code, or the even one of two. Past 6 it saturates."""
     size, code = x.abs(), torch.zeros_like(x, dtype=torch.uint8)
@@ -85,16 +74,14 @@ def _swizzle(scales: Tensor) -> Tensor:
 def quantize(x: Tensor, quant: str, quant_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The codes and scales of `[T, H]` values, in one of `Norm`'s formats."""
     expect_choice("quant", quant, QUANTS)
-    x, hidden = x.float(), x.shape[1]
+    x = x.float()
     if quant in ("fp8_token", "fp8_block"):
-        block = 128 if quant == "fp8_block" else hidden
-        scales = _over(_peaks(x, block).clamp(min=1e-10), 448.0)
-        return _e4m3(x / scales.repeat_interleave(block, 1)[:, :hidden]), scales
+        return encode(x, FORMATS["fp8_block" if quant == "fp8_block" else "fp8_channel"], None)
     if quant_scale is None:
         raise ValueError(f"quant={quant!r} needs quant_scale")
     if quant == "fp8_static":
-        return _e4m3(x / quant_scale), None
-    scales = _e4m3(_over(quant_scale * _peaks(x, 16), 6.0))
+        return e4m3(x / quant_scale), None
+    scales = e4m3(over(quant_scale * peaks(x, 16), 6.0))
     divisors = scales.float().repeat_interleave(16, 1)
     codes = torch.where(divisors > 0, _e2m1(x * quant_scale / divisors), 0)
     return codes[:, ::2] | codes[:, 1::2] << 4, _swizzle(scales) if quant == "nvfp4_swizzled" else scales

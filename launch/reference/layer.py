@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from launch.experts import Experts
+from launch.quantized import Quantized
+from launch.reference.formats import as_multiplied, matrix_of
 from launch.router import Router
 from launch.steps import SortedRows
 
@@ -87,10 +89,9 @@ def _groups(order: SortedRows | Tensor) -> Iterator[tuple[int, slice]]:
     return ((expert, slice(start, end)) for expert, (start, end) in enumerate(bounds) if end > start)
 
 
-def _linear(x: Tensor, weights: Tensor, bias: Tensor | None, expert: int) -> Tensor:
-    return functional.linear(
-        x, weights[expert].to(x.dtype), None if bias is None else bias[expert].to(x.dtype)
-    )
+def _linear(x: Tensor, experts: Experts, name: str, bias: Tensor | None, expert: int) -> Tensor:
+    product = x @ matrix_of(experts, name, expert, x.dtype).T
+    return product if bias is None else product + bias[expert].to(x.dtype)
 
 
 def _activate(z: Tensor, experts: Experts) -> Tensor:
@@ -106,32 +107,36 @@ def _activate(z: Tensor, experts: Experts) -> Tensor:
 
 
 def grouped_gemm1(
-    x: Tensor, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None
+    x: Tensor | Quantized, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None
 ) -> Tensor:
-    wide = _widen(x)
-    h = wide.new_zeros(len(order.token_of_row if isinstance(order, SortedRows) else x), experts.w2.shape[2])
+    wide = as_multiplied(x, experts, experts.x_scale)
+    h = wide.new_zeros(
+        len(order.token_of_row if isinstance(order, SortedRows) else wide), experts.w2.shape[2]
+    )
     for expert, rows in _groups(order):
         inputs = wide[order.token_of_row[rows]] if isinstance(order, SortedRows) else wide[rows]
         if isinstance(order, SortedRows) and experts.weight_on_input:
             inputs = inputs * order.weight_of_row[rows, None].to(wide.dtype)
-        h[rows] = _activate(_linear(inputs, experts.w13, experts.b13, expert), experts)
+        h[rows] = _activate(_linear(inputs, experts, "w13", experts.b13, expert), experts)
+        if experts.h_smooth is not None:
+            h[rows] *= experts.h_smooth.expand(len(experts.w2), -1)[expert]
     return _deliver(h, x.dtype, out)
 
 
 def grouped_gemm2(
-    h: Tensor,
+    h: Tensor | Quantized,
     order: SortedRows | Tensor,
     experts: Experts,
     *,
     out: Tensor | None = None,
     shared: Tensor | None = None,
 ) -> Tensor:
-    wide = _widen(h)
+    wide = as_multiplied(h, experts, experts.h_scale)
     result = wide.new_zeros(
-        len(order.row_of_slot if isinstance(order, SortedRows) else h), experts.w2.shape[1]
+        len(order.row_of_slot if isinstance(order, SortedRows) else wide), experts.w2.shape[1]
     )
     for expert, rows in _groups(order):
-        y = _linear(wide[rows], experts.w2, experts.b2, expert)
+        y = _linear(wide[rows], experts, "w2", experts.b2, expert)
         if not isinstance(order, SortedRows):
             result[rows] = y
             continue
@@ -142,7 +147,7 @@ def grouped_gemm2(
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tensor | Quantized,
     topk_ids: Tensor,
     topk_weights: Tensor,
     experts: Experts,
@@ -152,12 +157,12 @@ def fused_experts(
     num_tokens: Tensor | None = None,
 ) -> Tensor:
     order = sort_by_expert(topk_ids, topk_weights, experts, num_tokens=num_tokens)
-    h = grouped_gemm1(_widen(x), order, experts)
-    return _deliver(grouped_gemm2(h, order, experts, shared=shared), x.dtype, out)
+    h = grouped_gemm1(x if experts.quant or isinstance(x, Quantized) else _widen(x), order, experts)
+    return _deliver(grouped_gemm2(_widen(h), order, experts, shared=shared), x.dtype, out)
 
 
 def fused_moe(
-    x: Tensor,
+    x: Tensor | Quantized,
     logits: Tensor,
     experts: Experts,
     router: Router,

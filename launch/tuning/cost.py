@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.gemm import MMA_CHANNELS, TOKEN_STEP, GemmSpec, Tile
+from cute_kernels.specs.gemm import MMA_CHANNELS, TOKEN_STEP, Activation, GemmSpec, Tile
 from launch.planning.tactic import Gpu, LayerShape
 from launch.tuning.load import popularity
-from launch.tuning.space import TILES
+from launch.tuning.space import tiles_for
 
 _LOAD_CLASSES = 16
 
@@ -30,6 +30,8 @@ class Constants(NamedTuple):
     epilogue_rate: float = 8.5  # sums a cycle, for one warpgroup
     sharpness: float = 3.1  # of the switch between two limits; infinity would be `max`
     tail: float = 0.13  # of a tile, lost at the end
+    promotion: float = 0.8  # for each token, to add up 64 channels of FP8's partial sums
+    launch: float = 3500.0  # to quantise h apart from GEMM1
 
 
 FITTED = Constants()
@@ -49,7 +51,7 @@ def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]
 def estimate(
     gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int, spec: GemmSpec, c: Constants = FITTED
 ) -> float:
-    """Cycles of a GEMM whose experts have `channels` rows of `depth` weights."""
+    """Cycles of a GEMM whose experts have `channels` rows of `depth` 16-bit words."""
 
     def slower(*times: float) -> float:
         return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
@@ -63,9 +65,10 @@ def estimate(
         mma = tile.channels / MMA_CHANNELS * tile.depth / 16 * max(width / 2, 16 + width / 4)
         fed = 2 * tile.depth * (tile.channels + rows / token_tiles * (c.gather_cost if spec.gather else 1))
         step = slower(mma, fed / c.feed_rate)
-        mainloop = steps * slower(
-            step, c.latency / (spec.stages - 1), c.step_overhead + mma / spec.sharers / 2
-        )
+        serial = mma / spec.sharers / 2
+        if spec.promotes:
+            serial = 2 * serial + c.promotion * width * spec.mmas * spec.slices
+        mainloop = steps * slower(step, c.latency / (spec.stages - 1), c.step_overhead + serial)
         epilogue = c.tile_overhead + width * tile.channels / spec.sharers / c.epilogue_rate
         count = experts * token_tiles * column_blocks
         tiles += count
@@ -79,7 +82,10 @@ def estimate(
     share = tiles / (gpu.sms * tile.blocks_per_sm)
     waves = slower(1.0, share + c.tail * min(1.0, share) ** c.sharpness)
     busiest = waves * max(own_time, shared_time * tile.blocks_per_sm) / tiles
-    return slower(busiest, traffic / c.memory_rate)
+    time = slower(busiest, traffic / c.memory_rate)
+    if spec.gather and spec.block_scaled and not spec.spans_blocks:
+        time += c.launch + 2 * channels * sum(rows * experts for rows, experts in loads) / c.memory_rate
+    return time
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,10 +95,13 @@ def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], li
 
     def misfit(tile: Tile) -> bool:
         """Far too narrow or too wide for the load. The estimate was not fitted there."""
-        return not min(128, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
+        return not min(80 if shape.format else 128, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
-        specs = [GemmSpec(tile, shape.dtype, 256, gather=gather) for tile in TILES]
+        quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)
+        activation = Activation(shape.activation, "first" if shape.gated else None, False) if gather else None
+        base = functools.partial(GemmSpec, gather=gather, activation=activation, quant=quant)
+        specs = [base(tile, "bfloat16", 256) for tile in tiles_for(shape)]
         specs.sort(key=lambda spec: (misfit(spec.tile), estimate(gpu, loads, channels, depth, spec)))
         return [spec.tile for spec in specs]
 

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from cute_kernels.specs.gemm import Tile
+from launch.planning.tactic import LayerShape
 
 BUCKETS = tuple(2**power for power in range(15))
 
@@ -29,6 +30,35 @@ TILES = (
     Tile(tokens=144, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),
 )
+
+# The same for 8-bit weights. FP8's partial sums leave fewer registers for tokens.
+QUANT_TILES = (
+    Tile(tokens=16, channels=64, depth=128),
+    Tile(tokens=16, channels=64, depth=128, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, depth=128),
+    Tile(tokens=16, channels=128, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, depth=128, schedule="cooperative"),
+    Tile(tokens=16, channels=256, schedule="cooperative"),
+    Tile(tokens=32, channels=64, depth=128),
+    Tile(tokens=32, channels=128, depth=128),
+    Tile(tokens=32, channels=128, depth=128, schedule="pingpong"),
+    Tile(tokens=48, channels=128, blocks_per_sm=2),
+    Tile(tokens=48, channels=256, schedule="cooperative"),
+    Tile(tokens=64, channels=128, depth=128, schedule="cooperative"),
+    Tile(tokens=64, channels=128, schedule="pingpong"),
+    Tile(tokens=80, channels=256, schedule="cooperative"),
+    Tile(tokens=96, channels=128, schedule="pingpong"),
+    Tile(tokens=96, channels=256, schedule="cooperative"),
+    Tile(tokens=112, channels=128, schedule="pingpong"),
+    Tile(tokens=112, channels=256, schedule="cooperative"),
+    Tile(tokens=128, channels=128, depth=128, schedule="cooperative"),
+    Tile(tokens=128, channels=256, schedule="cooperative"),
+    Tile(tokens=176, channels=128, schedule="cooperative"),
+)
+
+
+def tiles_for(shape: LayerShape) -> tuple[Tile, ...]:
+    return QUANT_TILES if shape.format else TILES
 
 
 def bucket_of(tokens: int, buckets: Sequence[int] = BUCKETS) -> int:

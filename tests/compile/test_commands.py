@@ -54,7 +54,7 @@ def test_compile_for_sm100_says_what_it_leaves_out():
         (["profile", "--out", "anywhere"], "no GPU to time on, so no table can be written"),
         (["profile", "--buckets", "1,x"], "--buckets '1,x' must be token counts"),
         (["compile", "--arch", "sm80"], "--arch='sm80'; it must be one of 'sm90', 'sm100'"),
-        (["compile", "--ranks", "2", "--quant", "int4"], "quant='int4'; it must be one of"),
+        (["compile", "--ranks", "2", "--norm-quant", "int4"], "quant='int4'; it must be one of"),
         (["profile", "--allreduce"], "start the command with torchrun"),
         (["bench"], "no GPU to time on"),
     ],

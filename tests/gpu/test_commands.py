@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from launch import Tactic, explain, reference
-from launch.profiling import kernels
+from launch.profiling import benchmark, kernels, trials
 from launch.profiling.baseline import grouped_mm_experts
 from launch.runtime import compiler
-from launch.runtime.dispatch import H100
+from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import models, selection
 from launch.tuning.space import TILES
 from tests.gpu import support
@@ -46,6 +46,19 @@ def test_a_profile_is_used_by_the_next_import(profiles):
             result["floor_us"] < result["us"] < result["grouped_mm_us"]
         )  # below the floor, weights were warm
         check_layer(*make_inputs(tokens, experts, model.top_k), experts, tactic=None)
+
+
+@pytest.mark.parametrize("variant", ["fp8_block", "fp8_tensor static", "int8_channel smooth"])
+def test_the_profilers_trials_and_the_benchmark_serve_8_bit_formats(profiles, variant):
+    quant, *flags = variant.split()
+    model = models.resolve(PRESET, quant=quant, **dict.fromkeys(flags, True))
+    with dry_run():
+        tactic = explain(96, model.make_experts("meta"), model.top_k).tactic
+    compiler.binaries(kernels.for_tactics(model, [tactic]), H100.arch)
+    support.stop_if_dry()
+    assert trials.is_right(model, 96, tactic)
+    result = benchmark.measure(model, 96, True, trials.ceilings(model))
+    assert 0 < result.floor_us < result.us
 
 
 @pytest.mark.parametrize("weight_on_input", [False, True])

@@ -1,5 +1,6 @@
 """No kernel leaves its buffers. Run as a module, this is the program that the sanitizer watches."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from cute_kernels.specs.comm import QUANTS, STRATEGIES
 from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
 from launch.tuning.space import TILES
 from tests.gpu import support
+from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.support import FAMILIES, make_experts, make_inputs
 from tests.gpu.test_norm import scale_for
 
@@ -44,7 +46,20 @@ def run_exchanges(tokens, hidden):
             torch.cuda.synchronize()  # before the buffers go
 
 
+def run_formats():
+    for variant in ["fp8_block", "fp8_block ue8m0", "fp8_tensor static", "int8_channel smooth"]:
+        experts = quantized_experts(variant, 5, 144, 80)
+        for tokens, tactic in itertools.product([1, 129], FAMILIES):
+            x, ids, weights = uneven_inputs(tokens, experts)
+            order = launch.sort_by_expert(ids, weights, experts)
+            launch.grouped_gemm2(
+                launch.grouped_gemm1(x, order, experts, tactic=tactic), order, experts, tactic=tactic
+            )
+            launch.fused_experts(x, ids, weights, experts, tactic=tactic)
+
+
 def exercise():
+    run_formats()
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
         run_exchanges(tokens, hidden)

@@ -66,7 +66,7 @@ def test_the_default_parallelism_and_explicit_sizes():
     ("options", "message"),
     [
         ({"name": "qwen"}, "neither a file nor one of the presets: mixtral-8x7b"),
-        ({"tp": 5}, "tp=5 must split I=768"),
+        ({"tp": 5}, "5 ranks must split I=768"),
         ({"ep": 3}, "ep=3 must divide the 128 experts"),
         ({"tp": 0}, "tp=0"),
         ({"dtype": "fp32"}, "dtype='fp32'"),

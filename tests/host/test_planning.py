@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, Activation, GemmSpec
 from cute_kernels.specs.routing import SortSpec
 from launch import Tactic, Tile, fused_moe, workspace_size
+from launch.planning.formats import FORMATS
 from launch.planning.plan import WORKSPACE, Ref
 from launch.profiling import kernels
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import cost
 from launch.tuning.models import PRESETS, Model
-from launch.tuning.space import TILES
+from launch.tuning.space import QUANT_TILES, TILES, tiles_for
 from tests.host.support import MODEL, empty, layer_plan
 
 
@@ -22,34 +23,39 @@ from tests.host.support import MODEL, empty, layer_plan
 def models(draw):
     ep = draw(st.sampled_from([1, 2, 8]))
     experts = ep * draw(st.integers(1, 1024 // ep))
-    sizes = [8 * draw(st.integers(1, 1024)) for _ in range(2)]
+    quant = draw(st.sampled_from([None, None, *FORMATS]))
+    sizes = [(16 if quant else 8) * draw(st.integers(1, 1024)) for _ in range(2)]
     top_k = draw(st.integers(1, min(32, experts)))
-    return Model(experts, top_k, *sizes, gated=draw(st.booleans()), bias=draw(st.booleans()), ep=ep)
+    return Model(
+        experts, top_k, *sizes, gated=draw(st.booleans()), bias=draw(st.booleans()), ep=ep, quant=quant
+    )
 
 
-tactics = st.builds(Tactic, gemm1=st.sampled_from(TILES), gemm2=st.sampled_from(TILES))
 token_counts = st.integers(1, 300) | st.integers(1, 200_000)
 
 
-@given(models(), token_counts, st.booleans(), tactics)
-def test_every_plan_can_be_launched(model, tokens, routed, tactic):
-    plan = layer_plan(tokens, model, routed, tactic)
-    assert len(plan.launches) <= 5
-    for spec, blocks, params, maps, *_ in plan.launches:
+@given(models(), token_counts, st.booleans(), st.data())
+def test_every_plan_can_be_launched(model, tokens, routed, data):
+    tiles = st.sampled_from(tiles_for(model.shape))
+    plan = layer_plan(tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles)))
+    assert len(plan.launches) <= (6 if model.quant else 5)
+    for spec, blocks, params, maps, _, cluster in plan.launches:
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
         assert len(maps) == spec.tensor_maps
-        for ref in params:
+        assert blocks % cluster == 0
+        for name, ref in params._asdict().items():
             if isinstance(ref, Ref) and ref.tensor == WORKSPACE:
-                assert ref.offset % 256 == 0
+                assert ref.offset % (4 if name == "live_rows" else 256) == 0
                 assert ref.offset < plan.scratch_bytes()
         for _, (sizes, pitches, box) in maps:
             assert len(sizes) == len(box) == len(pitches) + 1
             assert all(pitch % 16 == 0 and 0 < pitch < 2**40 for pitch in pitches)
             assert all(0 < size <= 256 for size in box)
         if isinstance(spec, SortSpec):
-            assert (blocks - 1) * params.block_tokens < tokens <= blocks * params.block_tokens
-            assert (spec.phase == "whole") == (blocks == 1)
+            assert (params.blocks - 1) * params.block_tokens < tokens <= params.blocks * params.block_tokens
+            assert (spec.phase == "whole") == (params.blocks == 1)
+            assert (blocks > params.blocks) == bool(spec.quantize)
         if isinstance(spec, GemmSpec):
             assert params.experts <= spec.expert_capacity
 
@@ -95,23 +101,25 @@ def test_the_token_count_is_not_compiled_in(profiles):
 
 def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
     legal = []
-    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2]):
+    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2], [1, 2]):
         try:
             legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
         except ValueError:
             continue
-    assert set(TILES) < set(legal)
+    assert {*TILES, *QUANT_TILES} < set(legal)
     activation = Activation("silu", None, clamped=False)
     for tile in legal:
         spec = GemmSpec(tile, "bfloat16", 1024, scatter=True, activation=activation, weighting="after_bias")
-        assert spec.stages >= 2
-        assert spec.layout.tokens % 1024 == spec.layout.barriers % 8 == 0
+        for form in [None, *FORMATS.values()]:
+            spec = dataclasses.replace(spec, quant=form and form.quant())
+            assert spec.stages >= 2
+            assert spec.layout.tokens % 1024 == spec.layout.scales % 16 == spec.layout.barriers % 8 == 0
 
 
 @given(models(), token_counts)
 def test_the_cost_model_ranks_every_tile(model, tokens):
     for ranked in cost.rank_tiles(H100, model.shape, tokens):
-        assert sorted(map(str, ranked)) == sorted(map(str, TILES))
+        assert sorted(map(str, ranked)) == sorted(map(str, tiles_for(model.shape)))
 
 
 def test_the_cost_model_widens_tiles_with_the_load():

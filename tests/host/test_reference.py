@@ -87,7 +87,7 @@ def test_shards_sum_to_the_whole(options):
 
 
 def test_sharding_never_truncates():
-    with pytest.raises(ValueError, match="world_size=3 must split I=128"):
+    with pytest.raises(ValueError, match="3 ranks must split I=128"):
         shard_experts(toy_experts(), 0, 3)
 
 

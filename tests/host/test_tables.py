@@ -102,7 +102,7 @@ DAMAGE = {
     "cut off": lambda text: text[:200],
     "not an object": lambda text: "[]",
     "unknown schedule": lambda text: text.replace("single", "quantum"),
-    "unknown field": lambda text: text.replace('"depth"', '"cluster"'),
+    "unknown field": lambda text: text.replace('"depth"', '"colour"'),
     "illegal tile": lambda text: text.replace('"tokens": 48', '"tokens": 4800'),
     "quoted size": lambda text: text.replace('"hidden": 256', '"hidden": "256"'),
     "newer format": lambda text: text.replace('"format": 1', '"format": 99'),

@@ -1,0 +1,46 @@
+"""8-bit experts whose every expert, block and row has a size of its own."""
+
+import dataclasses
+
+import torch
+
+from launch import quantize_experts
+from tests.gpu.support import make_experts
+
+VARIANTS = [
+    "fp8_block",
+    "fp8_block ue8m0",
+    "fp8_tensor",
+    "fp8_tensor static",
+    "fp8_channel",
+    "int8_channel",
+    "int8_channel smooth",
+]
+
+
+def uneven(w):
+    count, rows, columns = w.shape
+    blocks = torch.rand(count, rows // 64 + 1, columns // 128 + 1) + torch.rand(count, 1, 1)
+    sizes = blocks.repeat_interleave(64, 1).repeat_interleave(128, 2)[:, :rows, :columns]
+    return (w * (2 * sizes + torch.rand(count, rows, 1) - 2.5).exp2()).to(w.dtype)
+
+
+def quantized_experts(variant, count=4, hidden=272, inter=208, **options):
+    (quant, *flags), plain = variant.split(), make_experts(count, hidden, inter, **options)
+    extras = {"ue8m0": "ue8m0" in flags}
+    if "static" in flags:
+        extras |= {"x_scale": torch.tensor([0.3]), "h_scale": torch.tensor(0.7)}
+    if "smooth" in flags:
+        extras["h_smooth"] = torch.rand(count, inter) + 0.5
+    uneven_experts = dataclasses.replace(plain, w13=uneven(plain.w13), w2=uneven(plain.w2))
+    return quantize_experts(uneven_experts, quant, **extras)
+
+
+def uneven_inputs(tokens, experts, top_k=2, dtype=torch.bfloat16):
+    x = uneven(torch.randn(1, tokens, experts.w2.shape[1]))[0] * torch.rand(tokens, 1).exp2()
+    weights, ids = torch.randn(tokens, len(experts.w2)).topk(top_k)
+    return x.to(dtype), ids.int(), weights.softmax(-1)
+
+
+def error_of(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
