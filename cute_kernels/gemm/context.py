@@ -6,18 +6,19 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import shared_base
 from cute_kernels.primitives.pipeline import Ring
-from cute_kernels.primitives.scalar import divide_up
+from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.specs.gemm import SLICE_BYTES, GemmParams, GemmSpec
 
 
 class Context(Invariant):
     def __init__(self, spec: GemmSpec, p: GemmParams) -> None:
         self.spec, self.p = spec, p
-        self.block, self.blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        self.cluster, self.member = divide(cute.arch.block_idx()[0], spec.tile.cluster)
+        self.clusters = divide(cute.arch.grid_dim()[0], spec.tile.cluster)[0]
         self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes
         self.shared = shared_base()
-        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages)
-        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule)
+        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages, spec.tile.cluster)
+        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule, self.member)
 
     def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
         size = self.spec.tile.channels * SLICE_BYTES

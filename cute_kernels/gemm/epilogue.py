@@ -21,7 +21,7 @@ from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector, global_array, shared_array
 from cute_kernels.primitives.scalar import divide, pack, select
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import STAGING_BYTES, TOKEN_STEP, WARPGROUP
+from cute_kernels.specs.gemm import TOKEN_STEP, WARPGROUP
 from cute_kernels.specs.quantize import BLOCK, Coding
 
 FIRST_BARRIER = 1  # and the next: one named barrier for each warpgroup
@@ -53,9 +53,9 @@ class Epilogue(Invariant):
         self.threads, self.columns = members * WARPGROUP, members * own_columns
         self.first_vector = self.member * (own_columns // VECTOR)
         self.column_offset = self.team * self.columns if spec.sharers > 1 else 0
-        self.buffer_bytes = members * STAGING_BYTES
+        self.buffer_bytes = members * spec.staging_bytes
         self.chunk_tokens = self.buffer_bytes // (2 * self.columns)
-        self.staging = c.shared + spec.layout.staging + self.team * (2 * STAGING_BYTES)
+        self.staging = c.shared + spec.layout.staging + self.team * (2 * spec.staging_bytes)
         self.weights = c.shared + spec.layout.row_facts + group * spec.row_facts_bytes
         self.targets = self.weights + (4 * spec.tile.tokens if spec.weighting else 0)
         self.token_scales = self.targets + (4 * spec.tile.tokens if spec.scatter else 0)
@@ -209,8 +209,8 @@ class Epilogue(Invariant):
 @cute.jit
 def zero_skipped_rows(c: Context, warp: Int32, warps: int) -> None:
     """A scattering GEMM writes the layer's output, so it owes zeros to tokens that no expert took."""
-    p = c.p
-    for row in range(c.scheduler.served_rows() + c.block * warps + warp, p.rows, c.blocks * warps):
+    p, block, blocks = c.p, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    for row in range(c.scheduler.served_rows() + block * warps + warp, p.rows, blocks * warps):
         target = p.out + Int64(global_array(p.token_of_row, Int32)[row]) * Int64(p.out_pitch)
         for column in cutlass.range(cute.arch.lane_idx() * VECTOR, p.columns, 32 * VECTOR, unroll=1):
             memory.store_vector(target + Int64(2 * column), [Int32(0)] * 4)

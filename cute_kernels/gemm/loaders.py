@@ -29,15 +29,16 @@ def arrivals(spec: GemmSpec) -> int:
 
 def _weight_coordinates(c: Context, work: Work, k: Int32) -> tuple[Int32 | int, ...]:
     """A gated map alternates eight rows of each half, so gate and up meet in one thread's sums."""
-    if c.spec.gated:
-        return k, 0, 0, work.first_column >> 3, work.expert
-    return k, work.first_column, work.expert
+    column = work.first_column + c.member * (c.spec.tile_columns // c.spec.tile.cluster)
+    return (k, 0, 0, column >> 3, work.expert) if c.spec.gated else (k, column, work.expert)
 
 
 @cute.jit
 def load_weights(c: Context, weights: TensorMap) -> None:
+    """Each block of a cluster loads a share of the rows, for all of them."""
     spec, at = c.spec, pipeline.start()
-    for index in range(c.block, c.scheduler.total_work(), c.blocks):
+    share = c.member * (spec.tile.channels // spec.tile.cluster * SLICE_BYTES)
+    for index in range(c.cluster, c.scheduler.total_work(), c.clusters):
         work = c.scheduler.locate(index)
         policy, scale_source = tma.l2_policy(work.sole_reader), scales.weight_scale_source(c, work)
         for step in cutlass.range(c.steps, unroll=1):
@@ -50,8 +51,10 @@ def load_weights(c: Context, weights: TensorMap) -> None:
                 cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
                 for i in cutlass.range_constexpr(spec.slices):
                     origin = _weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
-                    tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
+                    target = c.weights_slice(at.stage, i) + share
+                    tma.load_box(target, weights, origin, c.ring.full(at), policy, spec.tile.cluster)
             at = c.ring.next(at)
+    c.ring.close(at)
     wait_until_staged()
 
 
@@ -59,7 +62,7 @@ def load_weights(c: Context, weights: TensorMap) -> None:
 def load_sorted_tokens(c: Context, tokens: TensorMap) -> None:
     """The last box may bring other experts' rows. Their products are never stored."""
     spec, at, lane = c.spec, pipeline.start(), cute.arch.lane_idx()
-    for index in range(c.block, c.scheduler.total_work(), c.blocks):
+    for index in range(c.cluster, c.scheduler.total_work(), c.clusters):
         work = c.scheduler.locate(index)
         boxes = divide_up(work.rows, spec.token_box)
         scale_sources = scales.token_scale_sources(c, work, lane, 32)
@@ -103,7 +106,7 @@ def gather_tokens(c: Context, thread: Int32) -> None:
     """Rows past the tile's end keep stale bytes. Their products are never stored."""
     spec, at = c.spec, pipeline.start()
     passes = ceil_div(spec.tile.tokens, _GATHER_ROWS)
-    for index in range(c.block, c.scheduler.total_work(), c.blocks):
+    for index in range(c.cluster, c.scheduler.total_work(), c.clusters):
         work = c.scheduler.locate(index)
         tokens = [_token_or_none(c, work, i * _GATHER_ROWS + (thread >> 3)) for i in range(passes)]
         scale_sources = scales.token_scale_sources(c, work, thread, GATHER_THREADS)

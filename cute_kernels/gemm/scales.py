@@ -4,8 +4,6 @@ Block scales change with every slice of K, so they travel through the pipeline b
 each token, then an entry for every eight weight rows. Other scales are applied by the epilogue.
 """
 
-from collections.abc import Sequence
-
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
@@ -83,19 +81,29 @@ def send_token_scales(
             memory.stage_word(target, source + offset, wanted=n * threads + thread < c.spec.tile.tokens)
 
 
-def token_scales(c: Context, stage: Int32, index: int, sixteen: int) -> Sequence[Float32]:
-    """By 2 * octet + token, as in the sums."""
-    address = c.scales_slice(stage, index) + 64 * sixteen + 16 * (cute.arch.thread_idx()[0] & 3)
-    return [bits_float(word) for word in memory.load_shared_vector(address)]
-
-
-def weight_scales(c: Context, stage: Int32, index: int, first_channel: Int32) -> list[Float32]:
-    """Of the thread's two rows among the 64 from `first_channel`. Unless gated, they share a block."""
+def _weight_scales(c: Context, entries: Int32, first_channel: Int32) -> list[Float32]:
+    """Of the thread's two rows among the 64 from `first_channel`."""
     octet = (first_channel >> 3) + 2 * ((cute.arch.thread_idx()[0] >> 5) & 3)
-    address = c.scales_slice(stage, index) + 4 * c.spec.tile.tokens + SCALE_ENTRY_BYTES * octet
-    words = memory.load_shared_vector(address)
-    entries = [words[:2], words[2:]] if c.spec.gated else [words[:2]]
+    words = memory.load_shared_vector(entries + SCALE_ENTRY_BYTES * octet)
     if not c.spec.ue8m0:
-        return [bits_float(word) for word, _ in entries]
-    exponents = [(word >> shift) & 0xFF for word, shift in entries]
+        return [bits_float(word) for word in words[::2]]
+    exponents = [(word >> shift) & 0xFF for word, shift in (words[:2], words[2:])]
     return [bits_float(select(exponent > 0, exponent << 23, 1 << 22)) for exponent in exponents]
+
+
+def load_factors(
+    c: Context, stage: Int32, index: int, firsts: list[Int32], width: int
+) -> list[list[Float32]]:
+    """What one slice's partial sums are multiplied by, for the 64 channels from each of `firsts`."""
+    start = c.scales_slice(stage, index)
+    mine = start + 16 * (cute.arch.thread_idx()[0] & 3)
+    words = [word for at in range(0, 4 * width, 64) for word in memory.load_shared_vector(mine + at)]
+    pairs = list(zip(map(bits_float, words[::2]), map(bits_float, words[1::2]), strict=True))
+
+    def products(first: Int32) -> list[Float32]:
+        rows = _weight_scales(c, start + 4 * c.spec.tile.tokens, first)
+        halves = rows if c.spec.gated else [rows[0], rows[0]]
+        return [row * token for pair in pairs for row in halves for token in pair]
+
+    # Unless gated, all of a warpgroup's rows are in one block.
+    return [products(first) for first in firsts] if c.spec.gated else [products(firsts[0])] * len(firsts)

@@ -2,7 +2,8 @@
 
 An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
 then by band of token tiles, then by block of columns, then by token tile, so that blocks running at
-the same time share their operands through L2. Block b takes work b, b + blocks, ...
+the same time share their operands through L2. Cluster c takes work c, c + clusters, ...,
+and its blocks divide each tile's rows.
 """
 
 from itertools import pairwise
@@ -13,7 +14,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import load_word_from_l2, shared_array
-from cute_kernels.primitives.scalar import divide, divide_up
+from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import count_lanes, sum_of_lower_lanes
 from cute_kernels.specs.gemm import TOKEN_STEP, GemmParams, GemmSpec
 
@@ -29,8 +30,8 @@ class Work(NamedTuple):
 class Scheduler(Invariant):
     """Every warp finds its own way through one table in shared memory."""
 
-    def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32) -> None:
-        self.spec, self.p = spec, p
+    def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32, member: Int32) -> None:
+        self.spec, self.p, self.member = spec, p, member
         self.lane_experts = spec.expert_capacity // 32
         self.first_rows = shared_array(address, Int32)
         self.first_tiles = self.first_rows + (spec.expert_capacity + 1)
@@ -42,9 +43,8 @@ class Scheduler(Invariant):
         experts = [first + i for i in range(self.lane_experts + 1)]
         offsets = [load_word_from_l2(p.offsets + 4 * Int64(cutlass.min(e, p.experts))) for e in experts]
         offsets = [cutlass.max(0, cutlass.min(offset, p.rows)) for offset in offsets]
-        tiles = [
-            divide_up(cutlass.max(0, end - start), self.spec.tile.tokens) for start, end in pairwise(offsets)
-        ]
+        most_rows = self.spec.tile.tokens * self.spec.tile.cluster
+        tiles = [divide_up(cutlass.max(0, end - start), most_rows) for start, end in pairwise(offsets)]
         tile = sum_of_lower_lanes(sum(tiles))
         # A lane's last entry is also the next lane's first, and both write the same values.
         for expert, offset, count in zip(experts, offsets, [*tiles, 0], strict=True):
@@ -77,12 +77,15 @@ class Scheduler(Invariant):
 
         steps, longer_tiles = divide(divide_up(rows, TOKEN_STEP), tiles)
         start = TOKEN_STEP * (tile * steps + cutlass.min(tile, longer_tiles))
-        width = TOKEN_STEP * (steps + Int32(tile < longer_tiles))
+        width = cutlass.min(TOKEN_STEP * (steps + Int32(tile < longer_tiles)), rows - start)
+        if self.spec.tile.cluster > 1:  # the second block may get no rows, and still loads weights
+            cut = cutlass.min(width, TOKEN_STEP * divide_up(width, 2 * TOKEN_STEP))
+            start, width = start + self.member * cut, select(self.member == 0, cut, width - cut)
         uniform = cute.arch.make_warp_uniform
         return Work(
             expert=uniform(expert),
             first_row=uniform(first_row + start),
-            rows=uniform(cutlass.min(width, rows - start)),
+            rows=uniform(width),
             first_column=uniform(column_block * self.spec.tile_columns),
             sole_reader=uniform(tiles) == 1,
         )

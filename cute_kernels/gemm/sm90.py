@@ -11,8 +11,9 @@ from cutlass.experimental.cuda import TensorMap
 from cute_kernels.gemm import loaders
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogue import FIRST_BARRIER, Epilogue, zero_skipped_rows
-from cute_kernels.gemm.wgmma import Accumulating, Promoting
+from cute_kernels.gemm.wgmma import mainloop_for
 from cute_kernels.primitives import pipeline, tma
+from cute_kernels.primitives.cluster import sync_cluster
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.warp import warp_index
@@ -34,7 +35,7 @@ def _mainloop(c: Context, group: Int32, sums: cute.Tensor, width: int, at: Posit
         if c.spec.tile.schedule == "pingpong":
             _pass_turn(group)
 
-    (Promoting if c.spec.promotes else Accumulating)(c, group, width, hand_over).run(sums, at)
+    mainloop_for(c.spec, width)(c, group, width, hand_over).run(sums, at)
 
 
 @cute.jit
@@ -65,12 +66,12 @@ def _multiply(c: Context, group: Int32, thread: Int32) -> None:
     epilogue = Epilogue(c, group, thread)
     sums = _zero_sums(spec)
     widths = range(TOKEN_STEP, spec.tile.tokens + 1, TOKEN_STEP)
-    first, turns, at = c.block, 1, pipeline.start()
+    first, turns, at = c.cluster, 1, pipeline.start()
     if cutlass.const_expr(pingpong):
-        first, turns, at = c.block + group * c.blocks, 2, c.ring.skip(at, group * c.steps)
+        first, turns, at = c.cluster + group * c.clusters, 2, c.ring.skip(at, group * c.steps)
         if group == 1:
             _pass_turn(group)
-    for index in range(first, c.scheduler.total_work(), turns * c.blocks):
+    for index in range(first, c.scheduler.total_work(), turns * c.clusters):
         work = c.scheduler.locate(index)
         operands = epilogue.fetch(work)
         if cutlass.const_expr(pingpong):
@@ -97,6 +98,8 @@ def grouped_gemm(
         if cutlass.const_expr(not spec.gather):
             tma.prefetch_map(tokens)
         c.ring.initialize(loaders.arrivals(spec), 4 * spec.sharers)
+    if cutlass.const_expr(spec.tile.cluster > 1):
+        sync_cluster()
 
     # The next launch may rely on this order: once it starts, the sort's results are final.
     if cutlass.const_expr(not spec.early_weights):

@@ -1,6 +1,6 @@
 """One tile's product on Hopper's tensor cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -13,9 +13,10 @@ from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import DTYPES, shared_array
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import multiply_add
-from cute_kernels.specs.gemm import MMA_CHANNELS, SLICE_BYTES, TOKEN_STEP
+from cute_kernels.specs.gemm import MMA_CHANNELS, SLICE_BYTES, GemmSpec
 
 _MMA_BYTES = 32  # of K, in one WGMMA
+Job = tuple[int, int]  # a slice of a stage, and which 64 of the warpgroup's channels
 
 
 class Mainloop(Invariant):
@@ -77,36 +78,38 @@ class Accumulating(Mainloop):
 
 
 class Promoting(Mainloop):
-    """FP8 tensor cores add with about 14 bits, so each slice's product is added in fp32, with its scales."""
+    """FP8 tensor cores add with about 14 bits, so each job's product is added in fp32, with its scales."""
 
-    def _add(self, sums: cute.Tensor, partial: cute.Tensor, factors: list[list[Float32]], first: int) -> None:
-        """For 16 tokens. `factors` are by half, if the halves differ, and then by token."""
-        for i in range(TOKEN_STEP // 2):
-            octet, half, token = i >> 2, (i >> 1) & 1, i & 1
-            factor = factors[half % len(factors)][2 * octet + token]
-            sums[first + i] = multiply_add(partial[first + i], factor, sums[first + i])
+    def _partial(self) -> cute.Tensor:
+        return cute.make_rmem_tensor(self.width // 2, Float32)
 
-    def _run_jobs(self, sums: cute.Tensor, stage: Int32, jobs: list[tuple[int, int]]) -> None:
-        c, sixteens = self.c, range(self.width // TOKEN_STEP)
-        partials = [cute.make_rmem_tensor(self.width // 2, Float32) for _ in jobs]
+    def _start(self, partial: cute.Tensor, stage: Int32, job: Job) -> None:
         warpgroup.fence()
-        for job, partial in zip(jobs, partials, strict=True):
-            self._issue(partial, stage, *job, adds=False)
-            warpgroup.commit_group()
-        for done, ((index, mma), partial) in enumerate(zip(jobs, partials, strict=True), start=1):
-            factors = [[[Float32(1.0)] * 4] for _ in sixteens]
+        self._issue(partial, stage, *job, adds=False)
+        warpgroup.commit_group()
+
+    def _factors(self, stage: Int32, together: int) -> Iterator[list[Float32]]:
+        """For each job in turn. The scales of so many are loaded together."""
+        for first in range(0, len(self.jobs), together):
+            jobs = self.jobs[first : first + together]
             if self.spec.block_scaled:
-                rows = scales.weight_scales(c, stage, index, self.first_channel + mma * MMA_CHANNELS)
-                tokens = [scales.token_scales(c, stage, index, n) for n in sixteens]
-                factors = [[[row * token for token in four] for row in rows] for four in tokens]
-            warpgroup.wait_group(len(jobs) - done)
-            for n in sixteens:
-                self._add(sums[None, mma], partial, factors[n], n * TOKEN_STEP // 2)
+                firsts = [self.first_channel + mma * MMA_CHANNELS for _, mma in jobs]
+                yield from scales.load_factors(self.c, stage, jobs[0][0], firsts, self.width)
+            else:
+                yield from [[Float32(1.0)] * (self.width // 2)] * together
+
+    def _add(self, sums: cute.Tensor, partial: cute.Tensor, job: Job, factors: list[Float32]) -> None:
+        for i, factor in enumerate(factors):
+            sums[i, job[1]] = multiply_add(partial[i], factor, sums[i, job[1]])
 
     def _run_stage(self, sums: cute.Tensor, stage: Int32) -> None:
-        together = self.spec.partials(self.width)
-        for first in range(0, len(self.jobs), together):
-            self._run_jobs(sums, stage, self.jobs[first : first + together])
+        upcoming = self._factors(stage, 1 if self.spec.gated else self.spec.mmas)  # as registers allow
+        for job in self.jobs:
+            partial = self._partial()
+            self._start(partial, stage, job)
+            factors = next(upcoming)
+            warpgroup.wait_group(0)
+            self._add(sums, partial, job, factors)
 
     @cute.jit
     def run(self, sums: cute.Tensor, at: Position) -> None:
@@ -118,3 +121,44 @@ class Promoting(Mainloop):
             c.ring.release(at)
             at = c.ring.next(at)
         self.hand_over()
+
+
+class Overlapping(Promoting):
+    """With room for two partial sums, one is added while the tensor cores make the other.
+
+    Each wait is for all WGMMAs: with one left running round the loop, the assembler would serialise them.
+    """
+
+    def _overlap_stage(self, sums: cute.Tensor, first: cute.Tensor, at: Position, last: bool) -> None:
+        """`first` is being made of the stage's first job. On return it is being made of the next stage's."""
+        c, partials = self.c, [first, self._partial()]
+        for turn, factors in enumerate(self._factors(at.stage, self.spec.mmas)):
+            if turn + 1 < len(self.jobs):
+                warpgroup.wait_group(0)
+                self._start(partials[(turn + 1) % 2], at.stage, self.jobs[turn + 1])
+            elif last:
+                self.hand_over()
+                warpgroup.wait_group(0)
+            else:
+                c.ring.wait_full(c.ring.next(at))
+                warpgroup.wait_group(0)
+                self._start(first, c.ring.next(at).stage, self.jobs[0])
+            self._add(sums, partials[turn % 2], self.jobs[turn], factors)
+        c.ring.release(at)
+
+    @cute.jit
+    def run(self, sums: cute.Tensor, at: Position) -> None:
+        c, first = self.c, self._partial()
+        sums.fill(0.0)
+        c.ring.wait_full(at)
+        self._start(first, at.stage, self.jobs[0])
+        for _ in cutlass.range(c.steps - 1, unroll=1):
+            self._overlap_stage(sums, first, at, last=False)
+            at = c.ring.next(at)
+        self._overlap_stage(sums, first, at, last=True)
+
+
+def mainloop_for(spec: GemmSpec, width: int) -> type[Accumulating | Promoting]:
+    if not spec.promotes:
+        return Accumulating
+    return Overlapping if spec.fits_partials(2, width) else Promoting

@@ -1,4 +1,4 @@
-"""Reductions over all the threads of a cluster."""
+"""Waits, signals and reductions between the blocks of a cluster."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,31 @@ from cute_kernels.primitives.scalar import float_bits, select
 from cute_kernels.primitives.warp import reduce_float
 
 Combine = Callable[[Float32, Float32], Float32]
+
+
+@cute.jit
+def wait_at_most(patience_ns: Int64, barrier: cute.Pointer, parity: Int32) -> Boolean:
+    """Whether the barrier's phase ended in time."""
+    arrived = cute.arch.mbarrier_try_wait(barrier, parity)
+    if not arrived:
+        deadline = Int64(cute.arch.globaltimer()) + patience_ns
+        while (not arrived) and Int64(cute.arch.globaltimer()) < deadline:
+            arrived = cute.arch.mbarrier_try_wait(barrier, parity)
+    return arrived
+
+
+def arrive_in_all(barrier: cute.Pointer, blocks: int) -> None:
+    """Called by a whole warp: one arrival at this barrier in each block."""
+    ptx(
+        f"{{ .reg .pred p; .reg .b32 there; setp.lt.u32 p, in1, {blocks};"
+        "@p mapa.shared::cluster.u32 there, in0, in1; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+        Int32(barrier.toint()), cute.arch.lane_idx(),
+    )  # fmt: skip
+
+
+def sync_cluster() -> None:
+    """The hardware starts a cluster's blocks together, so this ends."""
+    ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
 
 
 class ClusterReducer(Invariant):
@@ -46,17 +71,8 @@ class ClusterReducer(Invariant):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * self.warps)
         if lane < self.blocks:
             _send(values + 4 * self.warp, Int32(barrier.toint()), lane, value)
-        arrived = self._wait(barrier, (turn >> 1) & 1)
+        arrived = wait_at_most(self.patience_ns, barrier, (turn >> 1) & 1)
         return select(arrived, self._total(combine, shared_array(values, Float32)), float("nan"))
-
-    @cute.jit
-    def _wait(self, barrier: cute.Pointer, parity: Int32) -> Boolean:
-        arrived = cute.arch.mbarrier_try_wait(barrier, parity)
-        if not arrived:
-            deadline = Int64(cute.arch.globaltimer()) + self.patience_ns
-            while (not arrived) and Int64(cute.arch.globaltimer()) < deadline:
-                arrived = cute.arch.mbarrier_try_wait(barrier, parity)
-        return arrived
 
     def _total(self, combine: Combine, values: cute.Pointer) -> Float32:
         total = Float32(0.0)

@@ -16,7 +16,6 @@ MMA_CHANNELS = 64  # the M of one WGMMA
 SLICE = 64  # K in one 128-byte swizzled row. K always counts 16-bit elements, or pairs of 8-bit ones.
 SLICE_BYTES = 128
 TOKEN_STEP = 16  # a tile's width is a multiple of this
-STAGING_BYTES = 4096  # each of a warpgroup's two epilogue buffers
 SCALE_ENTRY_BYTES = 8  # of a weights' block scale in shared memory
 MAX_STAGES = 24
 _MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
@@ -35,6 +34,7 @@ class Tile:
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs.
         blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
+        cluster: Blocks that take different tokens of one expert, and share the loads of its weights.
     """
 
     tokens: int
@@ -42,6 +42,7 @@ class Tile:
     depth: int = 64
     schedule: str = "single"
     blocks_per_sm: int = 1
+    cluster: int = 1
 
     def __post_init__(self) -> None:
         single = self.schedule == "single"
@@ -51,6 +52,7 @@ class Tile:
             "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
             "depth": (64, 128),
             "blocks_per_sm": (1, 2) if single else (1,),
+            "cluster": (1,) if single else (1, 2),
         }
         for name, values in allowed.items():
             value = getattr(self, name)
@@ -65,7 +67,7 @@ class Tile:
             raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
 
     def __str__(self) -> str:
-        blocks = f" x{self.blocks_per_sm}" if self.blocks_per_sm > 1 else ""
+        blocks = " x2" if self.blocks_per_sm > 1 else " pair" if self.cluster > 1 else ""
         return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}"
 
 
@@ -174,10 +176,10 @@ class GemmSpec:
         """Whether WGMMAs write partial sums, which the threads add up."""
         return self.quant is not None and self.quant.codes == "e4m3"
 
-    def partials(self, width: int) -> int:
-        """Partial sums that can be in flight beside the sums, for so many tokens. If 0, FP8 cannot run."""
-        room = (192 if self.blocks_per_sm == 1 else 80) - self.mmas * self.tile.tokens // 2
-        return min(self.mmas * self.slices, room // (width // 2))
+    def fits_partials(self, count: int, width: int) -> bool:
+        """Whether a stage can use so many partial sums of this many tokens, beside the sums and scales."""
+        registers = self.mmas * self.tile.tokens // 2 + count * width // 2 + width // 4
+        return count <= self.mmas * self.slices and registers <= (216 if self.blocks_per_sm == 1 else 96)
 
     @property
     def spans_blocks(self) -> bool:
@@ -252,6 +254,11 @@ class GemmSpec:
         return self.layout.end
 
     @property
+    def staging_bytes(self) -> int:
+        """Each of a warpgroup's two epilogue buffers. FP8's narrower tiles leave room for larger ones."""
+        return 8192 if self.promotes and self.tile.channels == 256 and self.slices == 1 else 4096
+
+    @property
     def row_facts_bytes(self) -> int:
         """One warpgroup's copy of its tile's routing weights, output rows and token scales."""
         return 4 * self.tile.tokens * ((self.weighting is not None) + self.scatter + self.scales_at_end)
@@ -264,7 +271,7 @@ class GemmSpec:
         sizes = [
             stages * self.slices * self.tile.channels * SLICE_BYTES,
             stages * self.slices * self.tile.tokens * SLICE_BYTES,
-            self.consumers * 2 * STAGING_BYTES,
+            self.consumers * 2 * self.staging_bytes,
             stages * self.slices * self.slice_scales_bytes,
             self.consumers * self.row_facts_bytes,
             2 * 4 * (self.expert_capacity + 1),

@@ -140,9 +140,10 @@ class Gemms:
 
     def _launch(self, spec: GemmSpec, weights: str, bias: str, x: Rows | Coded, out: Rows | Coded) -> Launch:
         tile, order, (experts, channels, _) = spec.tile, self.order, self.operands[weights].shape
-        if spec.promotes and spec.partials(tile.tokens) < 1:
+        if spec.promotes and not spec.fits_partials(1, tile.tokens):
             raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
         columns, depth = channels // 2 if spec.gated else channels, depth_of(self.operands[weights])
+        cluster_rows = tile.tokens * tile.cluster
         pairs = self.options.pair_strides(columns) if spec.gated else None
         bias_column_stride, bias_pair_stride = pairs or (1, 0)
         params = GemmParams(
@@ -161,12 +162,14 @@ class Gemms:
             rows=order.rows,
             columns=columns,
             depth=depth,
-            band=max(1, min(64, _BAND_BYTES // (2 * depth * tile.tokens))),
+            band=max(1, min(64, _BAND_BYTES // (2 * depth * cluster_rows))),
             limit=self.options.limit or 0.0,
             **self._scale_fields(weights, pairs, x, out),
         )
-        first = weight_map(self.operands[weights], tile.channels, pairs)
+        first = weight_map(self.operands[weights], tile.channels // tile.cluster, pairs)
         second = TensorMap(x.base, BoxLayout((depth, order.rows), (x.pitch,), (SLICE, spec.token_box)))
-        most_token_tiles = min(order.rows, experts + order.rows // tile.tokens)
-        blocks = min(self.gpu.sms * tile.blocks_per_sm, most_token_tiles * ceil_div(channels, tile.channels))
-        return Launch(spec, blocks, params, (first, first if spec.gather else second))
+        most_token_tiles = min(order.rows, experts + order.rows // cluster_rows)
+        resident = self.gpu.sms * tile.blocks_per_sm // tile.cluster
+        clusters = min(resident, most_token_tiles * ceil_div(channels, tile.channels))
+        maps = first, first if spec.gather else second
+        return Launch(spec, clusters * tile.cluster, params, maps, cluster=tile.cluster)

@@ -22,7 +22,7 @@ from launch.tuning import cost, selection, tables
 from launch.tuning.models import Model
 
 Progress = Callable[[str, int, int], None]  # a phase's name, its steps done, and its steps
-_CANDIDATES = 7  # of each GEMM, in each bucket
+_CANDIDATES = 8  # of each GEMM, in each bucket
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,6 @@ class Constants(NamedTuple):
     sharpness: float = 3.1  # of the switch between two limits; infinity would be `max`
     tail: float = 0.13  # of a tile, lost at the end
     promotion: float = 0.8  # for each token, to add up 64 channels of FP8's partial sums
-    launch: float = 3500.0  # to quantise h apart from GEMM1
 
 
 FITTED = Constants()
@@ -83,8 +82,8 @@ def estimate(
     waves = slower(1.0, share + c.tail * min(1.0, share) ** c.sharpness)
     busiest = waves * max(own_time, shared_time * tile.blocks_per_sm) / tiles
     time = slower(busiest, traffic / c.memory_rate)
-    if spec.gather and spec.block_scaled and not spec.spans_blocks:
-        time += c.launch + 2 * channels * sum(rows * experts for rows, experts in loads) / c.memory_rate
+    if spec.gather and spec.block_scaled and not spec.spans_blocks:  # h is quantised apart
+        time += 2 * channels * sum(rows * experts for rows, experts in loads) / c.memory_rate
     return time
 
 
@@ -95,7 +94,8 @@ def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], li
 
     def misfit(tile: Tile) -> bool:
         """Far too narrow or too wide for the load. The estimate was not fitted there."""
-        return not min(80 if shape.format else 128, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
+        least, rows = min(80 if shape.format else 128, mean / 1.5), tile.tokens * tile.cluster
+        return tile.tokens < least or rows > (max(32, 12 * mean) if tile.cluster == 1 else 2 * mean)
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
         quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)

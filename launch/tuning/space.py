@@ -29,31 +29,26 @@ TILES = (
     Tile(tokens=128, channels=256, schedule="cooperative"),
     Tile(tokens=144, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),
+    # Prefill where L2 is the limit.
+    Tile(tokens=144, channels=256, schedule="cooperative", cluster=2),
+    Tile(tokens=160, channels=128, schedule="pingpong", cluster=2),
 )
 
 # The same for 8-bit weights. FP8's partial sums leave fewer registers for tokens.
 QUANT_TILES = (
     Tile(tokens=16, channels=64, depth=128),
-    Tile(tokens=16, channels=64, depth=128, blocks_per_sm=2),
     Tile(tokens=16, channels=128, depth=128),
     Tile(tokens=16, channels=128, blocks_per_sm=2),
-    Tile(tokens=16, channels=128, depth=128, schedule="cooperative"),
-    Tile(tokens=16, channels=256, schedule="cooperative"),
     Tile(tokens=32, channels=64, depth=128),
-    Tile(tokens=32, channels=128, depth=128),
     Tile(tokens=32, channels=128, depth=128, schedule="pingpong"),
     Tile(tokens=48, channels=128, blocks_per_sm=2),
-    Tile(tokens=48, channels=256, schedule="cooperative"),
-    Tile(tokens=64, channels=128, depth=128, schedule="cooperative"),
-    Tile(tokens=64, channels=128, schedule="pingpong"),
-    Tile(tokens=80, channels=256, schedule="cooperative"),
     Tile(tokens=96, channels=128, schedule="pingpong"),
+    # With 256 channels, a gated GEMM1 quantises h by blocks itself.
+    Tile(tokens=16, channels=256, schedule="cooperative"),
+    Tile(tokens=48, channels=256, schedule="cooperative"),
+    Tile(tokens=80, channels=256, schedule="cooperative"),
     Tile(tokens=96, channels=256, schedule="cooperative"),
-    Tile(tokens=112, channels=128, schedule="pingpong"),
     Tile(tokens=112, channels=256, schedule="cooperative"),
-    Tile(tokens=128, channels=128, depth=128, schedule="cooperative"),
-    Tile(tokens=128, channels=256, schedule="cooperative"),
-    Tile(tokens=176, channels=128, schedule="cooperative"),
 )
 
 

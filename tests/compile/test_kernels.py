@@ -7,11 +7,12 @@ import pytest
 
 from cute_kernels.specs.base import ARCHITECTURES, param_codes
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
-from cute_kernels.specs.gemm import ACTIVATIONS, Activation, GemmSpec, Tile
+from cute_kernels.specs.gemm import ACTIVATIONS, Activation, GemmSpec, Quant, Tile
+from cute_kernels.specs.quantize import Coding, QuantizeSpec
 from cute_kernels.specs.routing import RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
 from launch.runtime import compiler
-from launch.tuning.space import TILES
+from launch.tuning.space import QUANT_TILES, TILES
 from tests.compile.sass import disassemble
 
 GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
@@ -19,6 +20,7 @@ LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
 SORT = SortSpec("whole", 256, 256, 8, "int32", "float32", None, None, None)
 DENSE = Source("dense", True, weights_dtype="float32", ids_dtype="int64", active_dtype="int32")
 NORM = NormRule("float32", True, "float32", True, "float32", "nvfp4_swizzled", True, True)
+BY_BLOCK, BLOCK_FP8 = Coding("e4m3", "block"), Quant("e4m3", "float32")
 PORTABLE = {
     "route in groups": (RouteSpec(GROUPED), {"REDUX"}),
     "route among 1024": (RouteSpec(LARGEST), {"REDUX"}),
@@ -35,6 +37,11 @@ PORTABLE = {
     "reduce": (ReduceSpec("bfloat16", 8, shared=False), {"LDG", "STG"}),
     "reduce 32": (ReduceSpec("float16", 32, shared=True), {"LDG", "STG"}),
     "copy": (CopySpec(), {"LDG", "STG"}),
+    "quantise": (QuantizeSpec("float16", Coding("int8", "token")), {"LDG", "STG"}),
+    "sort and quantise": (
+        dataclasses.replace(SORT, rule=GROUPED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),
+        {"MATCH", "F2FP"},
+    ),
     "sum and norm": (AllreduceSpec("bfloat16", DENSE, None, NORM), {"LDGSTS", "STAS", "SYNCS"}),
     "widest norm": (
         AllreduceSpec(
@@ -82,6 +89,15 @@ GEMMS = [
         for name in ACTIVATIONS
     ),
     *(gemm1(tile, Activation("gelu", None, clamped=False), bias_dtype="bfloat16") for tile in TIGHTEST),
+    *(
+        gemm1(tile, quant=BLOCK_FP8, coding=BY_BLOCK if tile.channels == 256 else None)
+        for tile in QUANT_TILES
+    ),
+    *(gemm2(tile, quant=BLOCK_FP8) for tile in QUANT_TILES),
+    gemm1(QUANT_TILES[-1], quant=Quant("e4m3", "ue8m0"), coding=BY_BLOCK),
+    gemm1(QUANT_TILES[-1], quant=Quant("e4m3"), coding=Coding("e4m3", "static")),
+    gemm1(QUANT_TILES[-1], quant=Quant("int8", smooth=True)),
+    gemm2(QUANT_TILES[-1], quant=Quant("e4m3"), scatter=True),
 ]
 
 
@@ -118,14 +134,18 @@ def test_portable_kernels(cubins, name, arch):
 
 
 @pytest.mark.parametrize(
-    "spec", GEMMS, ids=lambda s: f"{s.tile} {s.dtype} {s.activation and s.activation.name}"
+    "spec", GEMMS, ids=lambda s: f"{s.tile} {s.quant or s.dtype} {s.activation and s.activation.name}"
 )
 def test_hopper_gemms(cubins, spec):
     opcodes = checked_opcodes(spec, cubins["sm_90a"][spec])
     widths = spec.tile.tokens // 16
-    assert opcodes["HGMMA"] == widths * spec.mmas * spec.tile.depth // 16
-    assert opcodes["WARPGROUP"] == 3 * widths  # more would mean that the assembler serialised them
+    jobs = widths * spec.mmas * spec.slices
+    if spec.promotes:  # a mainloop that overlaps its jobs has each of them twice
+        jobs += spec.mmas * spec.slices * sum(spec.fits_partials(2, 16 * (i + 1)) for i in range(widths))
+    assert opcodes["QGMMA" if spec.promotes else "IGMMA" if spec.quant else "HGMMA"] == 4 * jobs
+    # More would mean that the assembler serialised them.
+    assert opcodes["WARPGROUP"] == (2 * jobs if spec.promotes else 3 * widths)
     assert opcodes["UTMALDG"] == spec.slices * (1 if spec.gather else 2)
-    assert (opcodes["LDGSTS"] > 0) == spec.gather
+    assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.block_scaled)
     assert opcodes["STSM"] > 0
     assert opcodes["USETMAXREG"] == 2 * (spec.consumers - 1)

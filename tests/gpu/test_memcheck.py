@@ -58,21 +58,18 @@ def run_formats():
             launch.fused_experts(x, ids, weights, experts, tactic=tactic)
 
 
-def exercise():
-    run_formats()
-    for tokens, hidden in [(1, 16), (129, 1040)]:
-        run_norms(tokens, hidden)
-        run_exchanges(tokens, hidden)
-    plain, biased = (
-        make_experts(5, 136, 88),
-        make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True),
-    )
-    for tokens in [1, 33, 65, 129]:
-        for top_k in [1, 3]:
-            for tile in TILES:
-                run_steps(tokens, top_k, plain, Tactic(gemm1=tile, gemm2=tile))
-            for tactic in FAMILIES:
-                run_steps(tokens, top_k, biased, tactic)
+def run_tiles(cluster):
+    experts = make_experts(5, 136, 88)
+    for tokens, top_k, tile in itertools.product([1, 33, 65, 129], [1, 3], TILES):
+        if tile.cluster == cluster:
+            run_steps(tokens, top_k, experts, Tactic(gemm1=tile, gemm2=tile))
+
+
+def run_options():
+    plain = make_experts(5, 136, 88)
+    biased = make_experts(5, 136, 88, bias=torch.bfloat16, weight_on_input=True)
+    for tokens, top_k, tactic in itertools.product([1, 33, 65, 129], [1, 3], FAMILIES):
+        run_steps(tokens, top_k, biased, tactic)
     router = Router(3, scoring="sigmoid", bias=torch.randn(5))
     for tokens in [1, 33, 1001]:
         x, logits = torch.randn(136, tokens).bfloat16().T, torch.randn(tokens, 5)
@@ -84,8 +81,24 @@ def exercise():
     launch.grouped_gemm2(h, nonsense, plain, tactic=FAMILIES[0])
 
 
-def test_memcheck_is_clean():
-    exercise()
+def run_allreduces():
+    for tokens, hidden in [(1, 16), (129, 1040)]:
+        run_norms(tokens, hidden)
+        run_exchanges(tokens, hidden)
+
+
+PARTS = {
+    "tiles": lambda: run_tiles(cluster=1),
+    "pairs": lambda: run_tiles(cluster=2),
+    "options": run_options,
+    "allreduce": run_allreduces,
+    "formats": run_formats,
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_memcheck_is_clean(part):
+    PARTS[part]()
     support.stop_if_dry()
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
@@ -98,7 +111,7 @@ def test_memcheck_is_clean():
     ]
     watch += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [*watch, sys.executable, "-m", __name__]
+    command = [*watch, sys.executable, "-m", __name__, part]
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=300, check=False
     )
@@ -108,5 +121,5 @@ def test_memcheck_is_clean():
 
 if __name__ == "__main__":
     with torch.device("cuda"):
-        exercise()
+        PARTS[sys.argv[1]]()
     torch.cuda.synchronize()

@@ -18,6 +18,7 @@ from tests.gpu.test_streams import check_waits_for
 
 WIDE = both(tokens=48, channels=256, schedule="cooperative")  # it quantises h in its epilogue
 FAMILIES = [SMALL, WIDE, both(tokens=48, channels=128, depth=128, schedule="pingpong")]
+PAIR = launch.Tile(tokens=64, channels=256, schedule="cooperative", cluster=2)
 # A GEMM alone differs from float64 by its output's rounding and the tensor cores' 14-bit sums.
 STEP_TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 2e-3}
 LAYER_TOLERANCE = 1e-2  # in a layer, values of h that are near a tie may also take the next code
@@ -61,7 +62,7 @@ def test_every_format(variant, dtype, outliers):
 
 
 @pytest.mark.parametrize("variant", ["fp8_block", "fp8_tensor static", "int8_channel"])
-@pytest.mark.parametrize("tile", QUANT_TILES, ids=str)
+@pytest.mark.parametrize("tile", [*QUANT_TILES, PAIR], ids=str)
 def test_every_tile_at_every_width(tile, variant):
     loads = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
     experts, ids = quantized_experts(variant, len(loads), 1104, 624), ids_with_loads(loads).view(-1, 2)
