@@ -43,7 +43,8 @@ def coding_of(form: Format, operands: Operands, name: str) -> Coding:
 def given_codes(form: Format, operands: Operands, name: str, shape: dict[str, int]) -> Coded:
     """An argument that is quantised already."""
     codes, (rows, columns) = operands[name].expect(shape, [form.dtype]), shape.values()
-    pitch = codes.expect_dense_last().expect_aligned().strides[0] if rows > 1 else columns
+    codes.expect_dense_last().expect_aligned()
+    pitch = codes.strides[0] if rows > 1 else columns
     expect_integer(f"the row stride of {name}", pitch, columns, INT32_LIMIT - 1)
     if f"{name}.scales" not in operands:
         if f"{name}_scale" not in operands:

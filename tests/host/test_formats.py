@@ -70,6 +70,14 @@ def test_bad_inputs():
     refused("fp8_block already", quantize_experts, block, "fp8_tensor")
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_codes_that_vectors_cannot_reach(tokens):
+    wide, scales = empty(tokens, 512, dtype=FP8), empty(tokens, 2, dtype=SIZE)
+    choices = empty(tokens, 2, dtype=torch.int32), empty(tokens, 2)
+    for codes, message in [(wide[:, ::2], "must be contiguous"), (wide[:, 4:260], "starts 4 bytes past")]:
+        refused(message, fused_experts, Quantized(codes, scales), *choices, meta_experts())
+
+
 @pytest.mark.parametrize(
     ("quant", "static", "channels", "launches_for_h"),
     [
