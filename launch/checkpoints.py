@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cute_kernels.specs.base import ceil_div
-from cute_kernels.specs.quantize import BLOCK
+from cute_kernels.specs.quantize import BLOCK, LARGEST, SMALLEST_PEAK
 from launch.experts import Experts
 from launch.planning.formats import FORMATS, Format, check_smoothing
 from launch.planning.operand import expect_choice, expect_integer, expect_type, operands_of
@@ -73,11 +73,8 @@ def _encode(w: Tensor, form: Format, ue8m0: bool) -> tuple[Tensor, Tensor]:
     rows, depth = w.shape[2:]
     high, wide = {"block": (BLOCK, BLOCK), "tensor": (rows, depth), "channel": (1, depth)}[form.sharing]
     padded = functional.pad(w, (0, -depth % wide, 0, -rows % high))
-    blocks, largest = (
-        padded.unflatten(3, (-1, wide)).unflatten(2, (-1, high)),
-        127 if form.codes == "int8" else 448,
-    )
-    scales = blocks.abs().amax((3, 5), keepdim=True).clamp(min=1e-10) / largest
+    blocks, largest = padded.unflatten(3, (-1, wide)).unflatten(2, (-1, high)), LARGEST[form.codes]
+    scales = blocks.abs().amax((3, 5), keepdim=True).clamp(min=SMALLEST_PEAK) / largest
     if ue8m0:
         scales = scales.log2().ceil().exp2()
     codes = (blocks / scales).clamp(-largest, largest).reshape(padded.shape)[:, :, :rows, :depth]

@@ -6,10 +6,11 @@ from cutlass import Float32, Int32, Int64, Uint8, cute
 from cute_kernels.comm.context import Context
 from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode, nvfp4
 from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
-from cute_kernels.primitives.memory import global_array, store_pair
-from cute_kernels.primitives.scalar import divide_up
+from cute_kernels.primitives.memory import global_array, store_float, store_pair
+from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float
-from cute_kernels.specs.quantize import Coding, Scope
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.quantize import BLOCK, Coding, Scope
 
 
 def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32, scope: Scope = "static") -> None:
@@ -17,21 +18,18 @@ def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32, scope: S
     store_pair(c.p.quant + Int64(token) * Int64(c.p.columns) + Int64(8 * c.vector), words, c.inside)
 
 
-@cute.jit
 def store_fp8_token(c: Context, token: Int32, values: Floats, row_peak: Float32) -> None:
     scale = dynamic_scale("e4m3", row_peak)
     store_fp8(c, token, values, scale, "token")
-    if c.vector == 0:
-        global_array(c.p.scales, Float32)[token] = scale
+    store_float(c.p.scales + 4 * Int64(token), scale, c.vector == 0)
 
 
-@cute.jit
 def store_fp8_block(c: Context, token: Int32, values: Floats) -> None:
     scale = block_scale(values)
     store_fp8(c, token, values, scale, "block")
-    if c.inside & (c.vector & 15 == 0):
-        at = Int64(token) * Int64(divide_up(c.p.columns, 128)) + Int64(c.vector >> 4)
-        global_array(c.p.scales, Float32)[at] = scale
+    block, within = divide(c.vector, BLOCK // VECTOR)
+    at = Int64(token) * Int64(divide_up(c.p.columns, BLOCK)) + Int64(block)
+    store_float(c.p.scales + 4 * at, scale, c.inside & (within == 0))
 
 
 def _swizzled(row: Int32, block: Int32, quads: Int32) -> Int64:

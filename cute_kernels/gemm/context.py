@@ -2,12 +2,15 @@
 
 from cutlass import Int32, cute
 
+from cute_kernels.gemm.queue import Queue
 from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import shared_base
 from cute_kernels.primitives.pipeline import Ring
 from cute_kernels.primitives.scalar import divide, divide_up
-from cute_kernels.specs.gemm import SLICE_BYTES, GemmParams, GemmSpec
+from cute_kernels.specs.gemm import SLICE_BYTES, WARPGROUP, GemmParams, GemmSpec
+
+_TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
 
 
 class Context(Invariant):
@@ -16,9 +19,19 @@ class Context(Invariant):
         self.cluster, self.member = divide(cute.arch.block_idx()[0], spec.tile.cluster)
         self.clusters = divide(cute.arch.grid_dim()[0], spec.tile.cluster)[0]
         self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes
-        self.shared = shared_base()
+        self.shared = cute.arch.make_warp_uniform(shared_base())  # or each loop would derive it again
         self.ring = Ring(self.shared + spec.layout.barriers, spec.stages, spec.tile.cluster)
+        self.queue = Queue(self.shared + spec.layout.queue)
         self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule, self.member)
+
+    def sync_team(self, team: Int32 | int, threads: int = WARPGROUP) -> None:
+        cute.arch.barrier(barrier_id=_TEAM_BARRIER + team, number_of_threads=threads)
+
+    def await_turn(self, group: Int32) -> None:
+        cute.arch.barrier(barrier_id=_TURN_BARRIER + group, number_of_threads=2 * WARPGROUP)
+
+    def pass_turn(self, group: Int32) -> None:
+        cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - group, number_of_threads=2 * WARPGROUP)
 
     def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
         size = self.spec.tile.channels * SLICE_BYTES

@@ -1,18 +1,19 @@
 """The scales of 8-bit operands.
 
 Block scales change with every slice of K, so they travel through the pipeline beside it: a word for
-each token, then an entry for every eight weight rows. Other scales are applied by the epilogue.
+each token, then one for every eight weight rows. Other scales are applied by the epilogue.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.primitives import memory
+from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import bits_float, divide, divide_up, select
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import SCALE_ENTRY_BYTES, SLICE
+from cute_kernels.specs.gemm import SLICE, WARPGROUP
 from cute_kernels.specs.quantize import BLOCK
 
 
@@ -27,17 +28,14 @@ def weight_scale_index(c: Context, work: Work, column: Int32, half: Int32 | int)
     return Int64(work.expert) * p.scale_expert_stride + Int64(row) * p.scale_row_stride
 
 
-def token_scale_address(c: Context, work: Work, row: Int32) -> Int64:
-    """Rows past the tile's end repeat its last."""
-    row = work.first_row + cutlass.min(row, work.rows - 1)
-    token = memory.global_array(c.p.token_of_row, Int32)[row] if c.spec.gather else row
+def token_scale_address(c: Context, token: Int32) -> Int64:
     return c.p.x_scales + 4 * Int64(token) * c.p.x_scale_row_stride
 
 
-def _block_of(c: Context, step: Int32, index: int) -> Int64:
-    """A stage's later slices may lie past K, where the operands are zero."""
-    block = step * c.spec.slices + index
-    return Int64(cutlass.min(block, divide_up(c.p.depth, SLICE) - 1) if index else block)
+def block_of(c: Context, step: Int32, index: Int32 | int) -> Int64:
+    """Of a slice, counted from a stage's first. Later ones may lie past K, where the operands are zero."""
+    block, first = step * c.spec.slices + index, isinstance(index, int) and index == 0
+    return Int64(block if first else cutlass.min(block, divide_up(c.p.depth, SLICE) - 1))
 
 
 def weight_scale_source(c: Context, work: Work) -> Int64 | None:
@@ -48,62 +46,74 @@ def weight_scale_source(c: Context, work: Work) -> Int64 | None:
     return weight_scale_index(c, work, octet * VECTOR, half)
 
 
-@cute.jit
-def send_weight_scales(c: Context, source: Int64, stage: Int32, step: Int32) -> None:
-    """Called by a whole warp, before the arrival that publishes its plain stores."""
-    p, lane = c.p, cute.arch.lane_idx()
-    for i in cutlass.range_constexpr(c.spec.slices):
-        at = source + _block_of(c, step, i) * p.scale_block_stride
-        target = c.scales_slice(stage, i) + 4 * c.spec.tile.tokens + SCALE_ENTRY_BYTES * lane
-        if cutlass.const_expr(not c.spec.ue8m0):
-            memory.stage_word(target, p.weight_scales + 4 * at)
-        else:  # no copy is smaller than a word, so the entry also says where in it the byte is
-            byte = Int32(p.weight_scales + at) & 3
-            memory.stage_word(target, p.weight_scales + at - Int64(byte), byte + 1)
-            memory.shared_array(target, Int32)[1] = 8 * byte
-    cute.arch.sync_warp()
-
-
-def token_scale_sources(c: Context, work: Work, thread: Int32, threads: int) -> list[Int64]:
-    starts = range(0, c.spec.tile.tokens, threads) if c.spec.block_scaled else []
-    return [token_scale_address(c, work, start + thread) for start in starts]
-
-
-def send_token_scales(
-    c: Context, sources: list[Int64], thread: Int32, threads: int, stage: Int32, step: Int32
-) -> None:
-    """Of every 16 tokens, the four that a multiplying thread holds are put side by side."""
-    place = (thread & ~14) | ((thread & 6) << 1) | ((thread & 8) >> 2)
+def send_weight_scales(c: Context, source: Int64, at: Position, step: Int32) -> None:
+    """Every lane of the warp arrives. No `cp.async` is as small as a ue8m0 scale, so those are loaded."""
+    p = c.p
     for i in range(c.spec.slices):
-        offset = 4 * _block_of(c, step, i) * c.p.x_scale_block_stride
+        index = source + block_of(c, step, i) * p.scale_block_stride
+        target = c.scales_slice(at.stage, i) + 4 * (c.spec.tile.tokens + cute.arch.lane_idx())
+        if c.spec.ue8m0:
+            exponent = Int32(memory.global_array(p.weight_scales, Uint8)[index])
+            memory.shared_array(target, Int32)[0] = select(exponent > 0, exponent << 23, 1 << 22)
+        else:
+            memory.stage_word(target, p.weight_scales + 4 * index)
+    arrive = cute.arch.mbarrier_arrive if c.spec.ue8m0 else cute.arch.cp_async_mbarrier_arrive_noinc
+    arrive(c.ring.full(at))
+
+
+def place_of(c: Context, row: Int32) -> Int32:
+    """Of a token's scale in shared memory. Those that one thread multiplies go side by side."""
+    if c.spec.tokenwise:
+        return (row & ~15) | ((row & 7) << 1) | ((row & 8) >> 3)
+    return (row & ~14) | ((row & 6) << 1) | ((row & 8) >> 2)
+
+
+def sorted_sources(c: Context, work: Work) -> list[Int64]:
+    starts = range(0, c.spec.tile.tokens, 32) if c.spec.block_scaled else []
+    return [token_scale_address(c, work.row(start + cute.arch.lane_idx())) for start in starts]
+
+
+def send_sorted_scales(c: Context, sources: list[Int64], at: Position, step: Int32) -> None:
+    """Every lane of the warp arrives."""
+    lane = cute.arch.lane_idx()
+    for i in range(c.spec.slices):
+        offset = 4 * block_of(c, step, i) * c.p.x_scale_block_stride
         for n, source in enumerate(sources):
-            target = c.scales_slice(stage, i) + 4 * (n * threads + place)
-            memory.stage_word(target, source + offset, wanted=n * threads + thread < c.spec.tile.tokens)
+            target, room = c.scales_slice(at.stage, i) + 4 * place_of(c, lane), c.spec.tile.tokens - 32 * n
+            memory.stage_word(target + 4 * 32 * n, source + offset, room >= 32 or lane < room)
+    cute.arch.cp_async_mbarrier_arrive_noinc(c.ring.full(at))
 
 
-def _weight_scales(c: Context, entries: Int32, first_channel: Int32) -> list[Float32]:
-    """Of the thread's two rows among the 64 from `first_channel`."""
-    octet = (first_channel >> 3) + 2 * ((cute.arch.thread_idx()[0] >> 5) & 3)
-    words = memory.load_shared_vector(entries + SCALE_ENTRY_BYTES * octet)
-    if not c.spec.ue8m0:
-        return [bits_float(word) for word in words[::2]]
-    exponents = [(word >> shift) & 0xFF for word, shift in (words[:2], words[2:])]
-    return [bits_float(select(exponent > 0, exponent << 23, 1 << 22)) for exponent in exponents]
+def _octet_pair(c: Context, start: Int32, octet: Int32 | int) -> list[Float32]:
+    """The scales of 16 weight rows. Unless gated, they are in one block."""
+    first, second = memory.load_shared_pair(start + 4 * (c.spec.tile.tokens + octet))
+    return [first, second if c.spec.gated else first]
 
 
-def load_factors(
+def channelwise_factors(
     c: Context, stage: Int32, index: int, firsts: list[Int32], width: int
 ) -> list[list[Float32]]:
     """What one slice's partial sums are multiplied by, for the 64 channels from each of `firsts`."""
-    start = c.scales_slice(stage, index)
-    mine = start + 16 * (cute.arch.thread_idx()[0] & 3)
+    start, thread = c.scales_slice(stage, index), cute.arch.thread_idx()[0]
+    mine = start + 16 * (thread & 3)
     words = [word for at in range(0, 4 * width, 64) for word in memory.load_shared_vector(mine + at)]
     pairs = list(zip(map(bits_float, words[::2]), map(bits_float, words[1::2]), strict=True))
 
     def products(first: Int32) -> list[Float32]:
-        rows = _weight_scales(c, start + 4 * c.spec.tile.tokens, first)
-        halves = rows if c.spec.gated else [rows[0], rows[0]]
-        return [row * token for pair in pairs for row in halves for token in pair]
+        rows = _octet_pair(c, start, (first >> 3) + 2 * ((thread >> 5) & 3))
+        return [row * token for pair in pairs for row in rows for token in pair]
 
     # Unless gated, all of a warpgroup's rows are in one block.
     return [products(first) for first in firsts] if c.spec.gated else [products(firsts[0])] * len(firsts)
+
+
+def tokenwise_factors(c: Context, stage: Int32, index: int, channels: range) -> list[Float32]:
+    """The same for the warpgroup's 64 tokens, and 128 channels."""
+    start, thread = c.scales_slice(stage, index), cute.arch.thread_idx()[0] - WARPGROUP
+    tokens = memory.load_shared_pair(start + 8 * (thread >> 2))
+    span = c.spec.scale_span
+    products = [
+        [row * token for row in _octet_pair(c, start, first // VECTOR) for token in tokens for _ in range(2)]
+        for first in channels[::span]
+    ]
+    return [factor for group in products for factor in group * (span // (2 * VECTOR))]

@@ -2,8 +2,10 @@
 
 An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
 then by band of token tiles, then by block of columns, then by token tile, so that blocks running at
-the same time share their operands through L2. Cluster c takes work c, c + clusters, ...,
-and its blocks divide each tile's rows.
+the same time share their operands through L2. The blocks of a cluster divide each tile's rows.
+
+Cluster c starts with work c. Given a counter, it then claims the next that is free, so tiles that share
+operands also start together. In fixed turns they drift apart, by more than the microseconds that L2 holds.
 """
 
 from itertools import pairwise
@@ -13,10 +15,10 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.primitives.invariant import Invariant
-from cute_kernels.primitives.memory import load_word_from_l2, shared_array
+from cute_kernels.primitives.memory import count_up, load_word_from_l2, shared_array
 from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import count_lanes, sum_of_lower_lanes
-from cute_kernels.specs.gemm import TOKEN_STEP, GemmParams, GemmSpec
+from cute_kernels.specs.gemm import GemmParams, GemmSpec
 
 
 class Work(NamedTuple):
@@ -24,11 +26,14 @@ class Work(NamedTuple):
     first_row: Int32
     rows: Int32
     first_column: Int32
-    sole_reader: Boolean  # no other tile needs these weights
+
+    def row(self, index: Int32) -> Int32:
+        """Rows past the tile's end repeat its last."""
+        return self.first_row + cutlass.min(index, self.rows - 1)
 
 
 class Scheduler(Invariant):
-    """Every warp finds its own way through one table in shared memory."""
+    """Used by one warp, which keeps a table of the experts in shared memory."""
 
     def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32, member: Int32) -> None:
         self.spec, self.p, self.member = spec, p, member
@@ -38,7 +43,7 @@ class Scheduler(Invariant):
         self.column_blocks = divide_up(p.columns, spec.tile_columns)
 
     def fill_table(self) -> None:
-        """Called by one warp. Offsets are clamped, so that no values make it leave its buffers."""
+        """Offsets are clamped, so that no values make it leave its buffers."""
         p, first = self.p, cute.arch.lane_idx() * self.lane_experts
         experts = [first + i for i in range(self.lane_experts + 1)]
         offsets = [load_word_from_l2(p.offsets + 4 * Int64(cutlass.min(e, p.experts))) for e in experts]
@@ -51,6 +56,7 @@ class Scheduler(Invariant):
             self.first_rows[expert] = offset
             self.first_tiles[expert] = tile
             tile += count
+        cute.arch.sync_warp()
 
     def total_work(self) -> Int32:
         return self.first_tiles[self.spec.expert_capacity] * self.column_blocks
@@ -64,8 +70,12 @@ class Scheduler(Invariant):
         first = (count_lanes(self.first_tiles[lane * share] <= tile) - 1) * share
         return first + count_lanes(self.first_tiles[first + cutlass.min(lane, share)] <= tile) - 1
 
-    def locate(self, work: Int32) -> Work:
-        """Called by a whole warp."""
+    def claim(self, previous: Int32, wanted: Boolean) -> Int32:
+        """A ticket in lane 0 if `wanted`, and else `previous`. Nothing waits for it until it is used."""
+        return count_up(self.p.counter, wanted & (cute.arch.lane_idx() == 0), previous)
+
+    def locate(self, work: Int32) -> tuple[Work, Boolean]:
+        """Also says whether no other tile needs its weights."""
         expert = self._expert_of(divide(work, self.column_blocks)[0])
         first_tile, first_row = self.first_tiles[expert], self.first_rows[expert]
         tiles = self.first_tiles[expert + 1] - first_tile
@@ -75,17 +85,13 @@ class Scheduler(Invariant):
         column_block, tile = divide(within, cutlass.min(self.p.band, tiles - band * self.p.band))
         tile += band * self.p.band
 
-        steps, longer_tiles = divide(divide_up(rows, TOKEN_STEP), tiles)
-        start = TOKEN_STEP * (tile * steps + cutlass.min(tile, longer_tiles))
-        width = cutlass.min(TOKEN_STEP * (steps + Int32(tile < longer_tiles)), rows - start)
+        step = self.spec.token_step
+        steps, longer_tiles = divide(divide_up(rows, step), tiles)
+        start = step * (tile * steps + cutlass.min(tile, longer_tiles))
+        width = cutlass.min(step * (steps + Int32(tile < longer_tiles)), rows - start)
         if self.spec.tile.cluster > 1:  # the second block may get no rows, and still loads weights
-            cut = cutlass.min(width, TOKEN_STEP * divide_up(width, 2 * TOKEN_STEP))
+            cut = cutlass.min(width, step * divide_up(width, 2 * step))
             start, width = start + self.member * cut, select(self.member == 0, cut, width - cut)
         uniform = cute.arch.make_warp_uniform
-        return Work(
-            expert=uniform(expert),
-            first_row=uniform(first_row + start),
-            rows=uniform(width),
-            first_column=uniform(column_block * self.spec.tile_columns),
-            sole_reader=uniform(tiles) == 1,
-        )
+        fields = expert, first_row + start, width, column_block * self.spec.tile_columns
+        return Work(*map(uniform, fields)), uniform(tiles) == 1

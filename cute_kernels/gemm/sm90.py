@@ -10,32 +10,27 @@ from cutlass.experimental.cuda import TensorMap
 
 from cute_kernels.gemm import loaders
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.epilogue import FIRST_BARRIER, Epilogue, zero_skipped_rows
-from cute_kernels.gemm.wgmma import mainloop_for
+from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
+from cute_kernels.gemm.epilogues.rows import zero_skipped_rows
+from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
+from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.wgmma import Accumulating, Promoting
 from cute_kernels.primitives import pipeline, tma
 from cute_kernels.primitives.cluster import sync_cluster
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.ptx import keep_parameters
-from cute_kernels.primitives.warp import warp_index
-from cute_kernels.specs.gemm import TOKEN_STEP, WARPGROUP, GemmParams, GemmSpec
+from cute_kernels.primitives.warp import pinned, warp_index
+from cute_kernels.specs.gemm import MMA_ROWS, TOKEN_STEP, WARPGROUP, GemmParams, GemmSpec
 
-_TURN_BARRIER = FIRST_BARRIER + 2  # and the next
-
-
-def _await_turn(group: Int32) -> None:
-    cute.arch.barrier(barrier_id=_TURN_BARRIER + group, number_of_threads=2 * WARPGROUP)
-
-
-def _pass_turn(group: Int32) -> None:
-    cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - group, number_of_threads=2 * WARPGROUP)
+Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue
 
 
 def _mainloop(c: Context, group: Int32, sums: cute.Tensor, width: int, at: Position) -> None:
     def hand_over() -> None:
         if c.spec.tile.schedule == "pingpong":
-            _pass_turn(group)
+            c.pass_turn(group)
 
-    mainloop_for(c.spec, width)(c, group, width, hand_over).run(sums, at)
+    (Promoting if c.spec.promotes else Accumulating)(c, group, width, hand_over).run(sums, at)
 
 
 @cute.jit
@@ -54,33 +49,64 @@ def _fitted_mainloop(
 
 def _zero_sums(spec: GemmSpec) -> cute.Tensor:
     dtype = Int32 if spec.quant and spec.quant.codes == "int8" else Float32
-    sums = cute.make_rmem_tensor((spec.tile.tokens // 2, spec.mmas), dtype)
+    sums = cute.make_rmem_tensor((spec.mma_width // 2, spec.mmas), dtype)
     sums.fill(dtype(0))
     return sums
 
 
 @cute.jit
-def _multiply(c: Context, group: Int32, thread: Int32) -> None:
+def _let_pass(c: Context, at: Position) -> None:
+    for _ in cutlass.range(c.steps, unroll=1):
+        c.ring.wait_full(at)
+        c.ring.release(at)
+        at = c.ring.next(at)
+
+
+@cute.jit
+def _multiply_tile(
+    c: Context, group: Int32, epilogue: Epilogue, sums: cute.Tensor, work: Work, at: Position
+) -> None:
     spec = c.spec
-    pingpong = spec.tile.schedule == "pingpong"
-    epilogue = Epilogue(c, group, thread)
-    sums = _zero_sums(spec)
-    widths = range(TOKEN_STEP, spec.tile.tokens + 1, TOKEN_STEP)
-    first, turns, at = c.cluster, 1, pipeline.start()
-    if cutlass.const_expr(pingpong):
-        first, turns, at = c.cluster + group * c.clusters, 2, c.ring.skip(at, group * c.steps)
-        if group == 1:
-            _pass_turn(group)
-    for index in range(first, c.scheduler.total_work(), turns * c.clusters):
-        work = c.scheduler.locate(index)
+    if cutlass.const_expr(not spec.tokenwise):
         operands = epilogue.fetch(work)
-        if cutlass.const_expr(pingpong):
-            _await_turn(group)
-        _fitted_mainloop(c, group, sums, widths, work.rows, at)
+        if cutlass.const_expr(spec.tile.schedule == "pingpong"):
+            c.await_turn(group)
+        _fitted_mainloop(c, group, sums, range(TOKEN_STEP, spec.tile.tokens + 1, TOKEN_STEP), work.rows, at)
         epilogue.store(work, operands, sums)
-        at = c.ring.skip(at, turns * c.steps)
+    elif group * MMA_ROWS < work.rows:
+        own = epilogue.fetch(work)
+        _mainloop(c, group, sums, spec.mma_width, at)
+        epilogue.store(work, own, sums)
+    else:
+        _let_pass(c, at)
+
+
+@cute.jit
+def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
+    spec, turns = c.spec, c.spec.consumers // c.spec.sharers
+    epilogue = _epilogue(c, out, group, thread)
+    sums, at, slot = _zero_sums(spec), pipeline.start(), pipeline.start()
+    if cutlass.const_expr(turns > 1):
+        at, slot = c.ring.skip(at, group * c.steps), c.queue.skip(slot, group)
+        if group == 1:
+            c.pass_turn(group)
+    work = c.queue.take(slot)
+    while work.expert >= 0:
+        _multiply_tile(c, group, epilogue, sums, work, at)
+        at, slot = c.ring.skip(at, turns * c.steps), c.queue.skip(slot, turns)
+        work = c.queue.take(slot)
     if cutlass.const_expr(spec.scatter):
         zero_skipped_rows(c, 4 * group + (thread >> 5), 4 * spec.consumers)
+    if cutlass.const_expr(spec.stores_boxes):
+        tma.wait_until_stored()
+
+
+def _epilogue(c: Context, out: TensorMap, group: Int32, thread: Int32) -> Epilogue:
+    return (
+        TokenwiseEpilogue(c, out, group, thread)
+        if c.spec.tokenwise
+        else ChannelwiseEpilogue(c, group, thread)
+    )
 
 
 @cute.kernel
@@ -88,9 +114,10 @@ def grouped_gemm(
     spec: cutlass.Constexpr[GemmSpec],
     weights: cutlass.GridConstant[TensorMap],
     tokens: cutlass.GridConstant[TensorMap],
+    out: cutlass.GridConstant[TensorMap],
     p: GemmParams,
 ) -> None:
-    keep_parameters(p, weights, tokens)
+    keep_parameters(p, weights, tokens, out)
     c = Context(spec, p)
     thread, warp = cute.arch.thread_idx()[0], warp_index()
     if warp == 1:
@@ -98,30 +125,26 @@ def grouped_gemm(
         if cutlass.const_expr(not spec.gather):
             tma.prefetch_map(tokens)
         c.ring.initialize(loaders.arrivals(spec), 4 * spec.sharers)
+        c.queue.initialize(1, loaders.token_warps(spec) + 4 * spec.sharers)
     if cutlass.const_expr(spec.tile.cluster > 1):
         sync_cluster()
+    cute.arch.sync_threads()
 
     # The next launch may rely on this order: once it starts, the sort's results are final.
     if cutlass.const_expr(not spec.early_weights):
         cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    if warp == 0:
-        c.scheduler.fill_table()
-    cute.arch.sync_threads()
 
     if warp < 4:
         if cutlass.const_expr(spec.consumers > 1):
             cute.arch.setmaxregister_decrease(spec.loader_registers)
         if warp == 0:
-            loaders.load_weights(c, weights)
-        else:
+            loaders.schedule_and_load_weights(c, weights)
+        elif warp <= loaders.token_warps(spec):
             cute.arch.griddepcontrol_wait()
-            if cutlass.const_expr(spec.gather):
-                loaders.gather_tokens(c, thread - 32)
-            elif warp == 1:
-                loaders.load_sorted_tokens(c, tokens)
+            loaders.load_tokens(c, tokens, pinned(thread - 32))
     else:
         if cutlass.const_expr(spec.consumers > 1):
             cute.arch.setmaxregister_increase(spec.mma_registers)
         cute.arch.griddepcontrol_wait()
-        _multiply(c, (warp >> 2) - 1, thread & (WARPGROUP - 1))
+        _multiply(c, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))

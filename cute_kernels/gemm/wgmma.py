@@ -13,21 +13,21 @@ from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import DTYPES, shared_array
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import multiply_add
-from cute_kernels.specs.gemm import MMA_CHANNELS, SLICE_BYTES, GemmSpec
+from cute_kernels.specs.gemm import MMA_ROWS, SLICE_BYTES
 
 _MMA_BYTES = 32  # of K, in one WGMMA
-Job = tuple[int, int]  # a slice of a stage, and which 64 of the warpgroup's channels
+Job = tuple[int, int]  # a slice of a stage, and which of the warpgroup's WGMMAs
 
 
 class Mainloop(Invariant):
-    """Fills the part of `sums` that belongs to the first `width` tokens.
+    """Fills `sums` with WGMMAs whose N is `width`: that many tokens or, if tokenwise, channels.
 
     `hand_over` is called once the tensor cores are no longer needed.
     """
 
     def __init__(self, c: Context, group: Int32, width: int, hand_over: Callable[[], None]) -> None:
         self.c, self.spec, self.width, self.hand_over = c, c.spec, width, hand_over
-        self.first_channel = group * (c.spec.mmas * MMA_CHANNELS) if c.spec.sharers > 1 else Int32(0)
+        self.group = group if c.spec.sharers > 1 else Int32(0)
         self.dtype = DTYPES[c.spec.quant.codes if c.spec.quant else c.spec.dtype]
         self.jobs = [(index, mma) for index in range(c.spec.slices) for mma in range(c.spec.mmas)]
 
@@ -37,19 +37,28 @@ class Mainloop(Invariant):
         depth = 8 * SLICE_BYTES // self.dtype.width
         return cute.make_tensor(pointer, cute.make_layout((rows, depth), stride=(depth, 1)))
 
+    def _first_channel(self, mma: int) -> Int32 | int:
+        return mma * self.width if self.spec.tokenwise else (self.group * self.spec.mmas + mma) * MMA_ROWS
+
+    def _operands(self, stage: Int32, index: int, mma: int) -> tuple[Int32, Int32]:
+        """The addresses of A and B."""
+        weights = self.c.weights_slice(stage, index) + self._first_channel(mma) * SLICE_BYTES
+        tokens = self.c.tokens_slice(stage, index)
+        if self.spec.tokenwise:
+            return tokens + self.group * (MMA_ROWS * SLICE_BYTES), weights
+        return weights, tokens
+
     def _issue(self, sums: cute.Tensor, stage: Int32, index: int, mma: int, adds: Boolean | bool) -> None:
-        """Starts the product of 64 channels in one slice. Unless it `adds`, it overwrites."""
-        c, major, shape = self.c, OperandMajorMode.K, (MMA_CHANNELS, self.width)
+        """Starts one job's product. Unless it `adds`, it overwrites."""
+        major, shape = OperandMajorMode.K, (MMA_ROWS, self.width)
         op = make_trivial_tiled_mma(self.dtype, self.dtype, major, major, sums.element_type, (1, 1, 1), shape)
         threads, part = op.get_slice(0), cute.make_tensor(sums.iterator, op.partition_shape_C(shape))
-        address = c.weights_slice(stage, index) + (self.first_channel + mma * MMA_CHANNELS) * SLICE_BYTES
-        weights = op.make_fragment_A(threads.partition_A(self._slice(address, MMA_CHANNELS)))
-        tokens = op.make_fragment_B(
-            threads.partition_B(self._slice(c.tokens_slice(stage, index), self.width))
-        )
+        first, second = self._operands(stage, index, mma)
+        a = op.make_fragment_A(threads.partition_A(self._slice(first, MMA_ROWS)))
+        b = op.make_fragment_B(threads.partition_B(self._slice(second, self.width)))
         for k in range(SLICE_BYTES // _MMA_BYTES):
             op.set(warpgroup.Field.ACCUMULATE, True if k else adds)
-            cute.gemm(op, part, weights[None, None, k], tokens[None, None, k], part)
+            cute.gemm(op, part, a[None, None, k], b[None, None, k], part)
 
 
 class Accumulating(Mainloop):
@@ -78,87 +87,69 @@ class Accumulating(Mainloop):
 
 
 class Promoting(Mainloop):
-    """FP8 tensor cores add with about 14 bits, so each job's product is added in fp32, with its scales."""
+    """FP8 tensor cores add with about 14 bits, so each job's product is added in fp32, with its scales.
 
-    def _partial(self) -> cute.Tensor:
-        return cute.make_rmem_tensor(self.width // 2, Float32)
+    With room for two partial sums, one is added while the tensor cores make the other. Each wait is for
+    all WGMMAs: with one left running round the loop, the assembler would serialise them.
+    """
 
-    def _start(self, partial: cute.Tensor, stage: Int32, job: Job) -> None:
+    def _partials(self) -> list[cute.Tensor]:
+        count = 2 if self.spec.fits_partials(2, self.width) else 1
+        partials = [cute.make_rmem_tensor(self.width // 2, Float32) for _ in range(count)]
+        partials[0].fill(0.0)
+        return partials
+
+    def _start(self, partials: list[cute.Tensor], stage: Int32, turn: int) -> None:
+        # Never true. If it knew that, the assembler would start early in other registers, and spill.
+        adds = len(partials) == 1 and self.c.p.depth < 0
         warpgroup.fence()
-        self._issue(partial, stage, *job, adds=False)
+        self._issue(partials[turn % len(partials)], stage, *self.jobs[turn], adds)
         warpgroup.commit_group()
 
     def _factors(self, stage: Int32, together: int) -> Iterator[list[Float32]]:
         """For each job in turn. The scales of so many are loaded together."""
         for first in range(0, len(self.jobs), together):
             jobs = self.jobs[first : first + together]
-            if self.spec.block_scaled:
-                firsts = [self.first_channel + mma * MMA_CHANNELS for _, mma in jobs]
-                yield from scales.load_factors(self.c, stage, jobs[0][0], firsts, self.width)
-            else:
+            index, firsts = jobs[0][0], [self._first_channel(mma) for _, mma in jobs]
+            if not self.spec.block_scaled:
                 yield from [[Float32(1.0)] * (self.width // 2)] * together
+            elif self.spec.tokenwise:
+                for n in firsts:
+                    yield scales.tokenwise_factors(self.c, stage, index, range(n, n + self.width))
+            else:
+                yield from scales.channelwise_factors(self.c, stage, index, firsts, self.width)
 
     def _add(self, sums: cute.Tensor, partial: cute.Tensor, job: Job, factors: list[Float32]) -> None:
         for i, factor in enumerate(factors):
             sums[i, job[1]] = multiply_add(partial[i], factor, sums[i, job[1]])
 
-    def _run_stage(self, sums: cute.Tensor, stage: Int32) -> None:
-        upcoming = self._factors(stage, 1 if self.spec.gated else self.spec.mmas)  # as registers allow
-        for job in self.jobs:
-            partial = self._partial()
-            self._start(partial, stage, job)
-            factors = next(upcoming)
-            warpgroup.wait_group(0)
-            self._add(sums, partial, job, factors)
-
-    @cute.jit
-    def run(self, sums: cute.Tensor, at: Position) -> None:
-        c = self.c
-        sums.fill(0.0)
-        for _ in cutlass.range(c.steps, unroll=1):
-            c.ring.wait_full(at)
-            self._run_stage(sums, at.stage)
-            c.ring.release(at)
-            at = c.ring.next(at)
-        self.hand_over()
-
-
-class Overlapping(Promoting):
-    """With room for two partial sums, one is added while the tensor cores make the other.
-
-    Each wait is for all WGMMAs: with one left running round the loop, the assembler would serialise them.
-    """
-
-    def _overlap_stage(self, sums: cute.Tensor, first: cute.Tensor, at: Position, last: bool) -> None:
-        """`first` is being made of the stage's first job. On return it is being made of the next stage's."""
-        c, partials = self.c, [first, self._partial()]
-        for turn, factors in enumerate(self._factors(at.stage, self.spec.mmas)):
-            if turn + 1 < len(self.jobs):
-                warpgroup.wait_group(0)
-                self._start(partials[(turn + 1) % 2], at.stage, self.jobs[turn + 1])
-            elif last:
+    def _run_stage(self, sums: cute.Tensor, partials: list[cute.Tensor], at: Position, last: bool) -> None:
+        """The stage's first job is running. On return the next stage's is."""
+        ring, overlaps = self.c.ring, len(partials) > 1
+        together = 1 if self.spec.tokenwise or (self.spec.gated and not overlaps) else self.spec.mmas
+        for turn, factors in enumerate(self._factors(at.stage, together)):
+            final = turn + 1 == len(self.jobs)
+            following = (ring.next(at).stage, 0) if final else (at.stage, turn + 1)
+            if final and last:
                 self.hand_over()
-                warpgroup.wait_group(0)
-            else:
-                c.ring.wait_full(c.ring.next(at))
-                warpgroup.wait_group(0)
-                self._start(first, c.ring.next(at).stage, self.jobs[0])
-            self._add(sums, partials[turn % 2], self.jobs[turn], factors)
-        c.ring.release(at)
+            warpgroup.wait_group(0)
+            if final:
+                ring.release(at)
+                if not last:
+                    ring.wait_full(ring.next(at))
+            if overlaps and not (final and last):
+                self._start(partials, *following)
+            self._add(sums, partials[turn % len(partials)], self.jobs[turn], factors)
+            if not overlaps and not (final and last):
+                self._start(partials, *following)
 
     @cute.jit
     def run(self, sums: cute.Tensor, at: Position) -> None:
-        c, first = self.c, self._partial()
-        sums.fill(0.0)
+        c, partials = self.c, self._partials()
         c.ring.wait_full(at)
-        self._start(first, at.stage, self.jobs[0])
+        self._start(partials, at.stage, 0)
+        sums.fill(0.0)
         for _ in cutlass.range(c.steps - 1, unroll=1):
-            self._overlap_stage(sums, first, at, last=False)
+            self._run_stage(sums, partials, at, last=False)
             at = c.ring.next(at)
-        self._overlap_stage(sums, first, at, last=True)
-
-
-def mainloop_for(spec: GemmSpec, width: int) -> type[Accumulating | Promoting]:
-    if not spec.promotes:
-        return Accumulating
-    return Overlapping if spec.fits_partials(2, width) else Promoting
+        self._run_stage(sums, partials, at, last=True)

@@ -7,11 +7,9 @@ from cute_kernels.primitives import scalar
 from cute_kernels.primitives.scalar import float_bits, multiply_add, pack_e4m3, select
 from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.quantize import BLOCK, Codes, Coding
+from cute_kernels.specs.quantize import BLOCK, LARGEST, SMALLEST_PEAK, Codes, Coding
 
-_E4M3_MAX, _E2M1_MAX = 448.0, 6.0
-_LARGEST = {"e4m3": _E4M3_MAX, "int8": 127.0}
-_SMALLEST_PEAK = 1e-10  # keeps the scale of a zero row, and its inverse, finite
+_E4M3_MAX, _E2M1_MAX = LARGEST["e4m3"], 6.0
 _ROUNDER = 2.0**23  # a sum with it is rounded to an integer, which then lies in the low bits
 
 
@@ -32,7 +30,7 @@ def _quotients(values: Floats, divisor: Float32, limit: float | None) -> list[Fl
 
 def dynamic_scale(codes: Codes, peak: Float32) -> Float32:
     """NaN if the peak is not finite."""
-    return _quotients([larger(peak, Float32(_SMALLEST_PEAK))], Float32(_LARGEST[codes]), None)[0]
+    return _quotients([larger(peak, Float32(SMALLEST_PEAK))], Float32(LARGEST[codes]), None)[0]
 
 
 def block_scale(values: Floats) -> Float32:
@@ -40,13 +38,24 @@ def block_scale(values: Floats) -> Float32:
     return dynamic_scale("e4m3", reduce_float(larger, largest_magnitude(values), lanes=BLOCK // VECTOR))
 
 
+def _scaled(coding: Coding, values: Floats, scale: Float32) -> list[Float32]:
+    """Only a static scale can leave values out of range."""
+    return _quotients(values, scale, LARGEST[coding.codes] if coding.scope == "static" else None)
+
+
+def e4m3_pairs(coding: Coding, values: Floats, scale: Float32) -> list[Int32]:
+    """Two codes in the low half of each word."""
+    scaled = _scaled(coding, values, scale)
+    return [pack_e4m3(low, high) for low, high in zip(scaled[::2], scaled[1::2], strict=True)]
+
+
 def encode(coding: Coding, values: Floats, scale: Float32) -> list[Int32]:
-    """Two words of codes. Only a static scale can leave values out of range."""
-    scaled = _quotients(values, scale, _LARGEST[coding.codes] if coding.scope == "static" else None)
+    """Two words of codes."""
     if coding.codes == "int8":
+        scaled = _scaled(coding, values, scale)
         codes = [float_bits(multiply_add(value, 1.0, 1.5 * _ROUNDER)) & 0xFF for value in scaled]
         return [sum(code << (8 * i) for i, code in enumerate(four)) for four in (codes[:4], codes[4:])]
-    pairs = [pack_e4m3(low, high) for low, high in zip(scaled[::2], scaled[1::2], strict=True)]
+    pairs = e4m3_pairs(coding, values, scale)
     return [pairs[0] | (pairs[1] << 16), pairs[2] | (pairs[3] << 16)]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.primitives.memory import Vector
-from cute_kernels.primitives.scalar import magnitude, pack, unpack
+from cute_kernels.primitives.scalar import larger_sizes, magnitude, pack, unpack
 
 Floats = Sequence[Float32]
 
@@ -35,3 +35,8 @@ def larger(a: Float32, b: Float32) -> Float32:
 
 def largest_magnitude(values: Floats) -> Float32:
     return functools.reduce(larger, map(magnitude, values))
+
+
+def largest_packed(dtype: str, words: Vector) -> Float32:
+    """The largest magnitude among 16-bit pairs."""
+    return largest_magnitude(unpack(dtype, functools.reduce(functools.partial(larger_sizes, dtype), words)))

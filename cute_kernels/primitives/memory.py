@@ -34,6 +34,11 @@ def load_word_from_l2(address: Int64) -> Int32:
     return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
+def load_word(address: Int64) -> Int32:
+    """Unlike a plain load, it is not moved down to its first use."""
+    return ptx("ld.global.b32 out0, [in0];", address, returns=(Int32,))
+
+
 def load_integer(address: Int64, dtype: str, wanted: Boolean) -> Int32 | Int64:
     """-1, and no access, unless `wanted`. Unlike a plain load, it is not moved down to its first use."""
     bits = DTYPES[dtype].width
@@ -73,6 +78,18 @@ def load_shared_vector(address: Int32) -> Vector:
     return ptx("ld.shared.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
 
 
+def store_shared_vector(address: Int32, words: Vector) -> None:
+    ptx("st.shared.v4.b32 [in0], {in1, in2, in3, in4};", address, *words)
+
+
+def store_shared_word(address: Int32, word: Int32, wanted: Boolean) -> None:
+    ptx("{ .reg .pred p; setp.ne.b32 p, in2, 0; @p st.shared.b32 [in0], in1; }", address, word, Int32(wanted))
+
+
+def store_shared_half(address: Int32, word: Int32) -> None:
+    ptx("st.shared.u16 [in0], in1;", address, word)
+
+
 def load_shared_pair(address: Int32) -> Sequence[Float32]:
     return ptx("ld.shared.v2.f32 {out0, out1}, [in0];", address, returns=(Float32, Float32))
 
@@ -86,16 +103,21 @@ def store_transposed(address: Int32, first: Int32, second: Int32) -> None:
     ptx("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [in0], {in1, in2};", address, first, second)
 
 
-def gather_vector(target: Int32, base: Int64, row: Int32, pitch: Int32, size: Int32) -> None:
-    """Starts copying `size` (16 or 0) bytes from `base + row * pitch`, padded to 16 with zeros.
+def store_matrices(address: Int32, fragments: Vector) -> None:
+    """Stores four 8x8 MMA fragments. Each lane points at one of their rows."""
+    ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [in0], {in1, in2, in3, in4};", address, *fragments)
 
-    A negative row copies nothing. The address is formed here, or the compiler would keep two
-    registers alive for every row.
-    """
+
+def row_address(base: Int64, row: Int32, pitch: Int32) -> Int64:
+    return ptx("mad.wide.s32 out0, in1, in2, in0;", base, row, pitch, returns=(Int64,))
+
+
+def gather_vector(target: Int32, address: Int64, inside: Boolean, wanted: Boolean | bool) -> None:
+    """As `stage_vector`, with a prefetch of the row's next bytes, and only if `wanted`."""
     ptx(
-        "{ .reg .pred p; .reg .b64 source; setp.ge.s32 p, in2, 0; mad.wide.s32 source, in2, in3, in1;"
-        "@p cp.async.cg.shared.global.L2::256B [in0], [source], 16, in4; }",
-        target, base, row, pitch, size,
+        "{ .reg .pred p, q; setp.eq.b32 q, in2, 0; setp.ne.b32 p, in3, 0;"
+        "@p cp.async.cg.shared.global.L2::256B [in0], [in1], 16, q; }",
+        target, address, Int32(inside), Int32(wanted),
     )  # fmt: skip
 
 
@@ -107,11 +129,10 @@ def stage_vector(target: Int32, address: Int64, wanted: Boolean) -> None:
     )  # fmt: skip
 
 
-def stage_word(target: Int32, address: Int64, size: Int32 | int = 4, wanted: Boolean | bool = True) -> None:
-    """Starts copying the first `size` bytes of a word to shared memory."""
+def stage_word(target: Int32, address: Int64, wanted: Boolean | bool = True) -> None:
     ptx(
-        "{ .reg .pred p; setp.ne.b32 p, in3, 0; @p cp.async.ca.shared.global [in0], [in1], 4, in2; }",
-        target, address, Int32(size), Int32(wanted),
+        "{ .reg .pred p; setp.ne.b32 p, in2, 0; @p cp.async.ca.shared.global [in0], [in1], 4; }",
+        target, address, Int32(wanted),
     )  # fmt: skip
 
 
@@ -143,6 +164,15 @@ def store_float(address: Int64, value: Float32, wanted: Boolean) -> None:
     ptx(
         "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.f32 [in0], in2; }", address, Int32(wanted), value
     )
+
+
+def count_up(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:
+    """Returns a counter, and adds one to it, if `wanted`."""
+    return ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b32 out0, in2;"
+        "@p atom.relaxed.gpu.global.inc.u32 out0, [in0], 0x7fffffff; }",
+        address, Int32(wanted), otherwise, returns=(Int32,),
+    )  # fmt: skip
 
 
 def count_in_cycle(address: Int64, last: Int32) -> Int32:

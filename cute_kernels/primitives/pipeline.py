@@ -61,6 +61,13 @@ class Ring(Invariant):
                 self.wait_empty(at)
                 at = self.next(at)
 
+    @cute.jit
+    def publish(self, at: Position) -> None:
+        """One arrival for the calling warp, after its lanes' plain stores."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.full(at))
+
     def wait_full(self, at: Position) -> None:
         cute.arch.mbarrier_wait(self.full(at), at.lap)
 

@@ -74,6 +74,11 @@ def limit_size(value: Float32, limit: Float32) -> Float32:
     return ptx("min.NaN.xorsign.abs.f32 out0, in0, in1;", value, limit, returns=(Float32,))
 
 
+def larger_sizes(dtype: str, a: Int32, b: Int32) -> Int32:
+    """In each half of two packed words, the larger magnitude, with any sign. NaN wins."""
+    return ptx(f"max.NaN.xorsign.abs.{_SUFFIX[dtype]}x2 out0, in0, in1;", a, b, returns=(Int32,))
+
+
 def magnitude(value: Float32) -> Float32:
     return ptx("abs.f32 out0, in0;", value, returns=(Float32,))
 

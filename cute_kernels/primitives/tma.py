@@ -1,4 +1,4 @@
-"""Tiled loads by the tensor memory accelerator."""
+"""Tiled loads and stores by the tensor memory accelerator."""
 
 from collections.abc import Sequence
 
@@ -39,3 +39,30 @@ def load_box(
         f"{multicast}.L2::cache_hint [in0], [in1, {{{at}}}], [in2], {mask}in3;",
         target, tensor_map.get_ptr().toint(), barrier.toint(), Int64(policy), *map(Int32, coordinates),
     )  # fmt: skip
+
+
+def publish_shared() -> None:
+    """Called by a whole warp: TMA may then read what its lanes have written."""
+    ptx("fence.proxy.async.shared::cta;")
+    cute.arch.sync_warp()
+
+
+def store_box(source: Int32, tensor_map: TensorMap, origin: tuple[Int32, Int32]) -> None:
+    """Starts storing one box, without its elements that are outside the matrix."""
+    ptx(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [in1, {in2, in3}], [in0];",
+        source, tensor_map.get_ptr().toint(), *origin,
+    )  # fmt: skip
+
+
+def commit_stores() -> None:
+    ptx("cp.async.bulk.commit_group;")
+
+
+def wait_until_read() -> None:
+    """The sources of the thread's committed stores may then be overwritten."""
+    ptx("cp.async.bulk.wait_group.read 0;")
+
+
+def wait_until_stored() -> None:
+    ptx("cp.async.bulk.wait_group 0;")

@@ -14,6 +14,11 @@ def warp_index() -> Int32:
     return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)
 
 
+def pinned(value: Int32) -> Int32:
+    """The same value, which the assembler keeps in a register since it cannot derive it again."""
+    return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
+
+
 def count_lanes(condition: Boolean) -> Int32:
     return cute.arch.popc(cute.arch.vote_ballot_sync(condition))
 

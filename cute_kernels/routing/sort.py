@@ -137,6 +137,8 @@ def _sort_block(spec: SortSpec, p: SortParams) -> None:
         for bin_ in range(thread, spec.bins, spec.threads):
             global_array(p.histograms, Int32)[block * spec.bins + bin_] = _block_count(spec, cursors, bin_)
     else:
+        if (p.counters != 0) & (block + thread == 0):
+            global_array(p.counters, Int64)[0] = Int64(0)
         _counts_to_rows(spec, p, cursors)
         _place(spec, p, own_cursors, first, end)
 

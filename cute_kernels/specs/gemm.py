@@ -9,15 +9,18 @@ from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.quantize import BLOCK, Codes, Coding
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
-SCHEDULES = ("single", "cooperative", "pingpong")
+SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
 
 WARPGROUP = 128
-MMA_CHANNELS = 64  # the M of one WGMMA
+MMA_ROWS = 64  # the M of one WGMMA
 SLICE = 64  # K in one 128-byte swizzled row. K always counts 16-bit elements, or pairs of 8-bit ones.
 SLICE_BYTES = 128
 TOKEN_STEP = 16  # a tile's width is a multiple of this
-SCALE_ENTRY_BYTES = 8  # of a weights' block scale in shared memory
+PANEL_ROWS = 16  # of a tokenwise tile's output, in one warp
+PANEL_BYTES = PANEL_ROWS * SLICE_BYTES
 MAX_STAGES = 24
+QUEUE_SLOTS = 8  # tiles that the loads may be ahead. It is even, so a slot always serves one warpgroup.
+WORK_BYTES = 16
 _MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
 SM_SHARED_BYTES = 228 * 1024  # of which every block leaves 1 KiB to the driver
 
@@ -32,7 +35,7 @@ class Tile:
         depth: 16-bit elements of K in one pipeline stage, or pairs of 8-bit ones.
         schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
-            other's MMAs.
+            other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
         blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
         cluster: Blocks that take different tokens of one expert, and share the loads of its weights.
     """
@@ -54,17 +57,24 @@ class Tile:
             "blocks_per_sm": (1, 2) if single else (1,),
             "cluster": (1,) if single else (1, 2),
         }
+        if self.schedule == "tokenwise":
+            allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
         for name, values in allowed.items():
             value = getattr(self, name)
             if type(value) is not type(values[0]) or value not in values:
                 raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
-        sums = self.tokens * self.channels // (WARPGROUP * (2 if self.schedule == "cooperative" else 1))
+        sums = self.tokens * self.channels // (WARPGROUP * self.sharers)
         room = 160 if self.blocks_per_sm == 1 else 64
         if sums > room:
             raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
         stage, room = 2 * self.depth * (self.tokens + self.channels), _MAX_STAGE_BYTES // self.blocks_per_sm
         if stage > room:
             raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
+
+    @property
+    def sharers(self) -> int:
+        """Warpgroups that work on the same tile."""
+        return 2 if self.schedule in ("cooperative", "tokenwise") else 1
 
     def __str__(self) -> str:
         blocks = " x2" if self.blocks_per_sm > 1 else " pair" if self.cluster > 1 else ""
@@ -88,7 +98,7 @@ class Quant:
 
 
 class GemmParams(NamedTuple):
-    """Pitches count bytes, and strides elements. The tensor maps are the weights' and the input's."""
+    """Pitches count bytes, and strides elements. The tensor maps are the weights', input's and output's."""
 
     offsets: Address  # int32 [experts + 1]
     token_of_row: Address
@@ -107,6 +117,7 @@ class GemmParams(NamedTuple):
     depth: Int  # K
     band: Int  # token tiles that sweep an expert's weights together
     limit: Float
+    counter: Address  # if not 0, an int32 that starts as 0, with which blocks claim their tiles
     x_scales: Address = 0
     x_scale_row_stride: Long = 0
     x_scale_block_stride: Long = 0
@@ -127,8 +138,9 @@ class SharedLayout(NamedTuple):
     weights: int
     tokens: int
     staging: int
+    queue: int
     scales: int
-    row_facts: int
+    terms: int
     schedule: int
     barriers: int
     end: int
@@ -143,7 +155,7 @@ class GemmSpec:
 
     entry: ClassVar[str] = "cute_kernels.gemm.sm90:grouped_gemm"
     params: ClassVar[type] = GemmParams
-    tensor_maps: ClassVar[int] = 2
+    tensor_maps: ClassVar[int] = 3
     architectures: ClassVar[tuple[str, ...]] = ("sm_90a",)
 
     tile: Tile
@@ -158,6 +170,9 @@ class GemmSpec:
     early_weights: bool = False
     quant: Quant | None = None
     coding: Coding | None = None  # of the output, after it is rounded to `dtype`
+    # A tokenwise tile's output leaves by TMA while the next is multiplied. That costs a stage.
+    stores_boxes: bool = False
+    scale_span: int = BLOCK  # of a tokenwise tile's channels, so many have one block scale for each half
 
     @property
     def block_scaled(self) -> bool:
@@ -178,8 +193,10 @@ class GemmSpec:
 
     def fits_partials(self, count: int, width: int) -> bool:
         """Whether a stage can use so many partial sums of this many tokens, beside the sums and scales."""
+        if self.tokenwise:
+            return count == 1
         registers = self.mmas * self.tile.tokens // 2 + count * width // 2 + width // 4
-        return count <= self.mmas * self.slices and registers <= (216 if self.blocks_per_sm == 1 else 96)
+        return count <= self.mmas * self.slices and registers <= (200 if self.blocks_per_sm == 1 else 96)
 
     @property
     def spans_blocks(self) -> bool:
@@ -193,8 +210,16 @@ class GemmSpec:
 
     @property
     def sharers(self) -> int:
-        """Warpgroups that work on the same tile."""
-        return 2 if self.tile.schedule == "cooperative" else 1
+        return self.tile.sharers
+
+    @property
+    def tokenwise(self) -> bool:
+        """Whether tokens are the WGMMAs' M and channels their N, and not the reverse."""
+        return self.tile.schedule == "tokenwise"
+
+    @property
+    def token_step(self) -> int:
+        return MMA_ROWS if self.tokenwise else TOKEN_STEP
 
     @property
     def threads(self) -> int:
@@ -207,7 +232,7 @@ class GemmSpec:
     @property
     def mma_registers(self) -> int:
         """With two consumers, the block starts with 168 for each thread and then deals them again."""
-        return 232 if self.promotes else 224
+        return 232 if self.promotes and not (self.tokenwise and self.gather) else 224
 
     @property
     def loader_registers(self) -> int:
@@ -216,7 +241,14 @@ class GemmSpec:
     @property
     def mmas(self) -> int:
         """WGMMAs that cover one warpgroup's channels."""
-        return self.tile.channels // (MMA_CHANNELS * self.sharers)
+        if self.tokenwise:
+            return 2 if self.promotes else 1
+        return self.tile.channels // (MMA_ROWS * self.sharers)
+
+    @property
+    def mma_width(self) -> int:
+        """Their largest N."""
+        return self.tile.channels // self.mmas if self.tokenwise else self.tile.tokens
 
     @property
     def gated(self) -> bool:
@@ -235,6 +267,8 @@ class GemmSpec:
     @property
     def token_box(self) -> int:
         """Rows in one TMA load of the input: few loads a stage, yet little read past a short tile."""
+        if self.tokenwise:
+            return MMA_ROWS
         tokens = self.tile.tokens
         sizes = range(TOKEN_STEP, max(TOKEN_STEP, tokens // 3) + 1, TOKEN_STEP)
         return max(size for size in sizes if tokens % size == 0)
@@ -259,21 +293,39 @@ class GemmSpec:
         return 8192 if self.promotes and self.tile.channels == 256 and self.slices == 1 else 4096
 
     @property
-    def row_facts_bytes(self) -> int:
-        """One warpgroup's copy of its tile's routing weights, output rows and token scales."""
-        return 4 * self.tile.tokens * ((self.weighting is not None) + self.scatter + self.scales_at_end)
+    def panels(self) -> int:
+        """That a tokenwise warp stages together."""
+        return 2 * self.tile_columns // SLICE_BYTES if self.stores_boxes else 1
+
+    @property
+    def token_terms(self) -> list[str]:
+        """What the epilogue needs to know of each token."""
+        return ["weight"] * (self.weighting is not None) + ["scale"] * self.scales_at_end
+
+    @property
+    def channel_terms(self) -> list[str]:
+        smooth = self.quant is not None and self.quant.smooth
+        return ["scale"] * self.scales_at_end + ["bias"] * bool(self.bias_dtype) + ["smoothing"] * smooth
+
+    @property
+    def terms_bytes(self) -> int:
+        """One warpgroup's copy of the terms along N, with the tokens' output rows."""
+        if self.tokenwise:
+            return 4 * self.tile.channels * len(self.channel_terms)
+        return 4 * self.tile.tokens * (len(self.token_terms) + self.scatter)
 
     @property
     def slice_scales_bytes(self) -> int:
-        return (4 * self.tile.tokens + 32 * SCALE_ENTRY_BYTES) * self.block_scaled
+        return 4 * (self.tile.tokens + 32) * self.block_scaled
 
     def _layout(self, stages: int) -> SharedLayout:
         sizes = [
             stages * self.slices * self.tile.channels * SLICE_BYTES,
             stages * self.slices * self.tile.tokens * SLICE_BYTES,
-            self.consumers * 2 * self.staging_bytes,
+            self.consumers * (4 * self.panels * PANEL_BYTES if self.tokenwise else 2 * self.staging_bytes),
+            QUEUE_SLOTS * (WORK_BYTES + 2 * 8),
             stages * self.slices * self.slice_scales_bytes,
-            self.consumers * self.row_facts_bytes,
+            self.consumers * self.terms_bytes,
             2 * 4 * (self.expert_capacity + 1),
             2 * 8 * stages,
         ]

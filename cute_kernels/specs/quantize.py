@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
-from cute_kernels.specs.base import VECTOR, Address, Int, Long, PortableSpec
+from cute_kernels.specs.base import VECTOR, Address, Int, Long, PortableSpec, ceil_div
 
 BLOCK = 128  # elements that share a block scale, along each axis
 CHUNK = 4 * 32 * VECTOR  # columns that a warp has in flight
+LARGEST = {"e4m3": 448.0, "int8": 127.0}
+SMALLEST_PEAK = 1e-10  # keeps the scale of a zero row, and its inverse, finite
 
 Codes = Literal["e4m3", "int8"]
 Scope = Literal["static", "token", "block"]
@@ -18,6 +20,9 @@ class Coding:
 
     codes: Codes
     scope: Scope
+
+    def scales_in_row(self, columns: int) -> int:
+        return ceil_div(columns, BLOCK) if self.scope == "block" else 1
 
 
 class QuantizeParams(NamedTuple):

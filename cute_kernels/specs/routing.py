@@ -75,6 +75,7 @@ class SortParams(NamedTuple):
     token_of_row: Address  # int32 [slots]
     weight_of_row: Address  # float32 [slots]
     row_of_slot: Address  # int32 [slots], -1 if the slot is skipped
+    counters: Address  # if not 0, an int64 to zero
     blocks: Int  # that sort. Any others quantise.
     x: Address
     x_pitch: Long

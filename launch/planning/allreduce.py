@@ -31,7 +31,7 @@ from launch.planning.operand import (
 )
 from launch.planning.plan import Launch, Plan, Ref, Rows, optional_ref
 from launch.planning.tactic import Gpu
-from launch.planning.views import readable, writable
+from launch.planning.views import readable, shared_rows, writable
 
 OUTPUTS = ("out", "residual", "quant")
 _SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
@@ -211,9 +211,7 @@ def _dense_source(plan: Plan, operands: Operands) -> tuple[Source, dict[str, Any
         operands["expert_ids"].expect({"slots": slots}, INTEGERS).expect_dense_last()
     if "num_active" in operands:
         expect_scalar(operands["num_active"], INTEGERS)
-    shared = None
-    if "shared" in operands:
-        shared = readable(plan, operands["shared"].expect({"T": tokens, "H": hidden}, [rows.dtype]))
+    shared = shared_rows(plan, operands, {"T": tokens, "H": hidden}, rows.dtype)
     source = Source(
         "dense",
         shared is not None,

@@ -15,7 +15,7 @@ from launch.planning.operand import HALVES, Operands, dtype_name
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
 from launch.planning.routing import RouterOptions, Sorted
 from launch.planning.tactic import Gpu, LayerShape, Tactic
-from launch.planning.views import readable, writable
+from launch.planning.views import readable, shared_rows, writable
 from launch.planning.weights import ExpertOptions, activation_dtype, check_weights
 
 Chooser = Callable[[Gpu, LayerShape, int], Tactic]
@@ -24,10 +24,6 @@ Chooser = Callable[[Gpu, LayerShape, int], Tactic]
 def _tactic(choice: Tactic | Chooser, gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
     gpu.expect_hopper()
     return choice if isinstance(choice, Tactic) else choice(gpu, shape, tokens)
-
-
-def _shared(plan: Plan, operands: Operands, sizes: dict[str, int], dtype: torch.dtype) -> Rows | None:
-    return readable(plan, operands["shared"].expect(sizes, [dtype])) if "shared" in operands else None
 
 
 def _input(
@@ -75,9 +71,9 @@ def plan_layer(
     rows = routing.count_slots(tokens, top_k)
 
     plan, sizes = Plan(), {"T": tokens, "H": hidden}
-    given, shared = _input(plan, operands, options, "x", sizes), _shared(plan, operands, sizes, dtype)
+    given, shared = _input(plan, operands, options, "x", sizes), shared_rows(plan, operands, sizes, dtype)
     offsets = plan.scratch(4 * (shape.local_experts + 1))
-    order = Sorted(rows, offsets, *(plan.scratch(4 * rows) for _ in range(3)))
+    order = Sorted(rows, offsets, *map(plan.scratch, [4 * rows, 4 * rows, 4 * rows, 8]))
     gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
     encoded, quantization = gemms.encode("x", given, tokens)
     routing.add_sort(plan, operands, shape, router, order, beside=quantization)
@@ -104,6 +100,7 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
         max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True)),
     )
     for size in [
+        8,
         4 * bins,
         4 * bins * blocks,
         *[4 * rows] * 5,
@@ -146,7 +143,7 @@ def _given_order(operands: Operands, options: ExpertOptions, matrix: str) -> tup
     rows = routing.count_slots(tokens, top_k)
     operands["token_of_row"].expect({"T * top_k": rows}, [torch.int32]).expect_dense_last()
     operands["weight_of_row"].expect({"T * top_k": rows}, [torch.float32]).expect_dense_last()
-    order = Sorted(rows, *map(Ref, Sorted._fields[1:]))
+    order = Sorted(rows, *map(Ref, Sorted._fields[1:5]))
     return order, check_weights(operands, options, top_k), tokens
 
 
@@ -168,7 +165,7 @@ def plan_gemm2(gpu: Gpu, operands: Operands, options: ExpertOptions, choice: Tac
     tile, sizes = _tactic(choice, gpu, shape, tokens).gemm2, {"T": tokens, "H": shape.hidden}
     gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
     given = _input(plan, operands, options, "h", {"rows": order.rows, "I": shape.intermediate})
-    h, shared = gemms.add_encoding("h", given, order.rows), _shared(plan, operands, sizes, dtype)
+    h, shared = gemms.add_encoding("h", given, order.rows), shared_rows(plan, operands, sizes, dtype)
     summed = order.row_of_slot is not None
     with writable(plan, operands, sizes, dtype, whole=summed) as out:
         if summed:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from cute_kernels.specs.base import ceil_div
-from cute_kernels.specs.quantize import BLOCK, CHUNK, Coding, QuantizeParams, QuantizeSpec
+from cute_kernels.specs.quantize import CHUNK, Coding, QuantizeParams, QuantizeSpec
 from launch.planning.formats import Format
 from launch.planning.operand import INT32_LIMIT, Operands, expect_integer
 from launch.planning.plan import Launch, Plan, Ref, Rows
@@ -50,13 +50,13 @@ def given_codes(form: Format, operands: Operands, name: str, shape: dict[str, in
         if f"{name}_scale" not in operands:
             raise ValueError(f"{name} has no scales, and the experts have no static {name}_scale")
         return Coded(Ref(name), pitch, Ref(f"{name}_scale"))
-    blocks = ceil_div(columns, BLOCK) if form.sharing == "block" else 1
+    blocks = form.coding(static=False).scales_in_row(columns)
     scales = operands[f"{name}.scales"].expect({next(iter(shape)): rows, "blocks": blocks}, [torch.float32])
     return Coded(Ref(name), pitch, Ref(scales.name), *scales.strides)
 
 
 def scratch_codes(plan: Plan, coding: Coding, name: str, rows: int, columns: int) -> Coded:
-    codes, blocks = plan.scratch(rows * columns), ceil_div(columns, BLOCK) if coding.scope == "block" else 1
+    codes, blocks = plan.scratch(rows * columns), coding.scales_in_row(columns)
     if coding.scope == "static":
         return Coded(codes, columns, Ref(f"{name}_scale"))
     # A gather reads one token's scales together, and a sorted tile one block's.

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cute_kernels.specs.base import VECTOR, ceil_div, round_up
-from cute_kernels.specs.gemm import SLICE, GemmParams, GemmSpec, Quant, Tile
-from cute_kernels.specs.quantize import QuantizeSpec
+from cute_kernels.specs.gemm import PANEL_ROWS, SLICE, GemmParams, GemmSpec, Quant, Tile
+from cute_kernels.specs.quantize import BLOCK, QuantizeSpec
 from cute_kernels.specs.rows import ReduceParams, ReduceSpec
 from launch.planning.codes import Coded, Quantization, coding_of, quantization, scratch_codes
-from launch.planning.formats import scale_layout
+from launch.planning.formats import CODES_VECTOR, scale_layout
 from launch.planning.operand import Operands, optional_dtype
 from launch.planning.plan import BoxLayout, Launch, Plan, Ref, Rows, TensorMap, optional_ref
 from launch.planning.routing import Sorted
@@ -16,6 +16,7 @@ from launch.planning.tactic import Gpu
 from launch.planning.weights import ExpertOptions, depth_of, weight_map
 
 _BAND_BYTES = 16 * 2**20  # of input, kept in L2 while an expert's weights pass over it
+_SHORT_DEPTH = 512  # up to here, storing a tile takes about as long as multiplying it
 _CAPACITY_STEP = 256  # coarse, so that most models share their cubins
 
 
@@ -38,7 +39,7 @@ class Gemms:
         (experts, hidden, intermediate), offsets = self.operands["w2"].shape, self.order.offsets
         spec = QuantizeSpec(self.dtype, coding_of(form, self.operands, name))
         target = scratch_codes(self.plan, spec.coding, name, rows, hidden if name == "x" else intermediate)
-        served = Ref(offsets.tensor, offsets.offset + 4 * experts) if name == "h" else 0
+        served = offsets.plus(4 * experts) if name == "h" else 0
         return target, quantization(self.gpu, spec, given, target, rows, served)
 
     def add_encoding(self, name: str, given: Rows | Coded, rows: int) -> Rows | Coded:
@@ -64,6 +65,7 @@ class Gemms:
 
     def add_second(self, tile: Tile, h: Rows | Coded, out: Rows, scatter: bool = False) -> None:
         weighted = self.order.weight_of_row is not None and not self.options.weight_on_input
+        short = depth_of(self.operands["w2"]) <= _SHORT_DEPTH
         spec = GemmSpec(
             tile=tile,
             dtype=self.dtype,
@@ -73,6 +75,7 @@ class Gemms:
             weighting="after_bias" if weighted else None,
             early_weights=True,
             quant=self._quant("w2"),
+            stores_boxes=tile.schedule == "tokenwise" and short and not scatter,
         )
         # It reads the sort's results without waiting, which is safe only after our GEMM1.
         launches = self.plan.launches
@@ -146,6 +149,7 @@ class Gemms:
         cluster_rows = tile.tokens * tile.cluster
         pairs = self.options.pair_strides(columns) if spec.gated else None
         bias_column_stride, bias_pair_stride = pairs or (1, 0)
+        counter = order.counters.plus(4 * (weights == "w2")) if order.counters and tile.cluster == 1 else 0
         params = GemmParams(
             offsets=order.offsets,
             token_of_row=order.token_of_row or 0,
@@ -164,12 +168,16 @@ class Gemms:
             depth=depth,
             band=max(1, min(64, _BAND_BYTES // (2 * depth * cluster_rows))),
             limit=self.options.limit or 0.0,
+            counter=counter,
             **self._scale_fields(weights, pairs, x, out),
         )
+        if spec.block_scaled and spec.tokenwise and params.scale_pair_step % (BLOCK // 2) > 1:
+            spec = replace(spec, scale_span=2 * CODES_VECTOR)
         first = weight_map(self.operands[weights], tile.channels // tile.cluster, pairs)
         second = TensorMap(x.base, BoxLayout((depth, order.rows), (x.pitch,), (SLICE, spec.token_box)))
         most_token_tiles = min(order.rows, experts + order.rows // cluster_rows)
         resident = self.gpu.sms * tile.blocks_per_sm // tile.cluster
         clusters = min(resident, most_token_tiles * ceil_div(channels, tile.channels))
-        maps = first, first if spec.gather else second
+        third = TensorMap(out.base, BoxLayout((columns, order.rows), (out.pitch,), (SLICE, PANEL_ROWS)))
+        maps = first, first if spec.gather else second, third if spec.stores_boxes else first
         return Launch(spec, clusters * tile.cluster, params, maps, cluster=tile.cluster)

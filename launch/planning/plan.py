@@ -18,6 +18,9 @@ class Ref(NamedTuple):
     tensor: str
     offset: int = 0
 
+    def plus(self, size: int) -> "Ref":
+        return Ref(self.tensor, self.offset + size)
+
 
 class Rows(NamedTuple):
     """A 16-bit matrix whose rows can be accessed in 16-byte vectors."""

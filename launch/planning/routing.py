@@ -77,6 +77,7 @@ class Sorted(NamedTuple):
     token_of_row: Ref | None = None
     weight_of_row: Ref | None = None
     row_of_slot: Ref | None = None
+    counters: Ref | None = None  # zeroed by the sort: an int32 for each GEMM that follows it
 
 
 def count_slots(tokens: int, top_k: int) -> int:
@@ -194,6 +195,7 @@ def add_sort(
         token_of_row=result.token_of_row,
         weight_of_row=result.weight_of_row,
         row_of_slot=result.row_of_slot,
+        counters=result.counters or 0,
         blocks=blocks,
         **(beside.params if beside else QuantizeParams())._asdict(),
     )

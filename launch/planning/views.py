@@ -30,6 +30,10 @@ def readable(plan: Plan, matrix: Operand) -> Rows:
     return Rows(packed, 2 * columns)
 
 
+def shared_rows(plan: Plan, operands: Operands, shape: dict[str, int], dtype: torch.dtype) -> Rows | None:
+    return readable(plan, operands["shared"].expect(shape, [dtype])) if "shared" in operands else None
+
+
 def _check_distinct_elements(out: Operand) -> None:
     reach = 1
     for stride, size in sorted(zip(out.strides, out.shape, strict=True)):

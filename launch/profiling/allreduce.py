@@ -1,6 +1,5 @@
 """Times allreduce strategies. Every rank of a `torchrun` job runs this, and all get the same figures."""
 
-import datetime
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from launch.norm import Norm
 from launch.planning.tactic import GROUP, AllreduceShape, AllreduceTactic
 from launch.profiling.profiler import Progress, check_writable
 from launch.profiling.search import ProfileError
-from launch.profiling.timer import Call, race
+from launch.profiling.timer import Call, environment, race
 from launch.runtime import driver
 from launch.tuning import selection, tables
 
@@ -100,9 +99,8 @@ def profile(
         progress("Timing", len(timings), len(buckets))
         timings.append(_time_strategies(comm, tokens, dtype))
     progress("Timing", len(timings), len(buckets))
-    environment = {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
     entries = {
-        t.tokens: tables.Entry(AllreduceTactic(t.strategy), {"us": round(t.us, 1), **environment})
+        t.tokens: tables.Entry(AllreduceTactic(t.strategy), {"us": round(t.us, 1), **environment()})
         for t in timings
     }
     path = gather(None, tables.save(key, entries, location) if comm.rank == 0 else None)[0]

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
-from cute_kernels.specs.base import KernelSpec, ceil_div
+from cute_kernels.specs.base import KernelSpec
 from cute_kernels.specs.comm import GIVEN_SCALE, MAX_WORLD, STRATEGIES, AllreduceSpec, Exchange
-from cute_kernels.specs.quantize import BLOCK
 from launch.collective import allreduce
 from launch.experts import Experts
 from launch.layer import fused_experts, fused_moe, route
@@ -27,9 +26,9 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def _inputs(x: torch.Tensor, experts: Experts) -> list[torch.Tensor | Quantized]:
-    if experts.quant is None:
+    if (form := experts._options.format) is None:
         return [x]
-    blocks = ceil_div(x.shape[1], BLOCK) if experts.quant == "fp8_block" else 1
+    blocks = form.coding(static=False).scales_in_row(x.shape[1])
     return [x, Quantized(_empty(*x.shape, dtype=experts.w2.dtype), _empty(len(x), blocks), x.dtype)]
 
 

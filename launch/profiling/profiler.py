@@ -1,6 +1,5 @@
 """Measures the best tactic of each token bucket, and saves the table."""
 
-import datetime
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ import torch
 
 from launch.planning.operand import expect_integer
 from launch.planning.tactic import Gpu, Tactic
-from launch.profiling import kernels
+from launch.profiling import kernels, timer
 from launch.profiling.referee import Referee
 from launch.profiling.search import ProfileError, search
 from launch.runtime import compiler, driver
@@ -76,8 +75,7 @@ def _entry(result: BucketResult) -> tables.Entry:
         for name in ["us", "floor_us", "cost_model_us"]
         if (value := getattr(result, name)) is not None
     }
-    environment = {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
-    return tables.Entry(result.tactic, measured | environment)
+    return tables.Entry(result.tactic, measured | timer.environment())
 
 
 def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progress) -> Profile:

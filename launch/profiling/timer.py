@@ -1,5 +1,6 @@
 """GPU time of calls replayed in CUDA graphs, and the GPU's own limits."""
 
+import datetime
 import functools
 import itertools
 import math
@@ -41,6 +42,11 @@ def race(contenders: Sequence[Sequence[Call]], seconds: float, rounds: int | Non
     rounds = rounds or min(_MOST_ROUNDS, max(4, math.ceil(1e6 * seconds / sum(replay(1)))))
     times = replay(rounds)[rounds // 3 * len(graphs) :]
     return [statistics.median(times[i :: len(graphs)]) / len(calls) for i, calls in enumerate(contenders)]
+
+
+def environment() -> dict[str, str]:
+    """What a table records beside a time."""
+    return {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
 
 
 class Ceilings(NamedTuple):

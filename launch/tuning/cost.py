@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.gemm import MMA_CHANNELS, TOKEN_STEP, Activation, GemmSpec, Tile
+from cute_kernels.specs.gemm import MMA_ROWS, Activation, GemmSpec, Tile
 from launch.planning.tactic import Gpu, LayerShape
 from launch.tuning.load import popularity
 from launch.tuning.space import tiles_for
@@ -31,6 +31,8 @@ class Constants(NamedTuple):
     sharpness: float = 3.1  # of the switch between two limits; infinity would be `max`
     tail: float = 0.13  # of a tile, lost at the end
     promotion: float = 0.8  # for each token, to add up 64 channels of FP8's partial sums
+    tokenwise_step: float = 600.0  # of a stage, for one warpgroup
+    tokenwise_rate: float = 16.0  # its epilogue's
 
 
 FITTED = Constants()
@@ -60,15 +62,19 @@ def estimate(
     tiles = shared_time = own_time = traffic = 0.0
     for rows, experts in loads:
         token_tiles = ceil_div(rows, tile.tokens)
-        width = round_up(rows, TOKEN_STEP) / token_tiles
-        mma = tile.channels / MMA_CHANNELS * tile.depth / 16 * max(width / 2, 16 + width / 4)
+        width = round_up(rows, spec.token_step) / token_tiles
+        mma = tile.channels / MMA_ROWS * tile.depth / 16 * max(width / 2, 16 + width / 4)
         fed = 2 * tile.depth * (tile.channels + rows / token_tiles * (c.gather_cost if spec.gather else 1))
         step = slower(mma, fed / c.feed_rate)
         serial = mma / spec.sharers / 2
         if spec.promotes:
             serial = 2 * serial + c.promotion * width * spec.mmas * spec.slices
+        if spec.tokenwise:
+            serial = c.tokenwise_step
         mainloop = steps * slower(step, c.latency / (spec.stages - 1), c.step_overhead + serial)
-        epilogue = c.tile_overhead + width * tile.channels / spec.sharers / c.epilogue_rate
+        epilogue = c.tile_overhead + width * tile.channels / spec.sharers / (
+            c.tokenwise_rate if spec.tokenwise else c.epilogue_rate
+        )
         count = experts * token_tiles * column_blocks
         tiles += count
         shared_time += count * steps * step  # what two blocks on one SM cannot overlap

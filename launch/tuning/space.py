@@ -29,6 +29,7 @@ TILES = (
     Tile(tokens=128, channels=256, schedule="cooperative"),
     Tile(tokens=144, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),
+    Tile(tokens=128, channels=256, schedule="tokenwise"),
     # Prefill where L2 is the limit.
     Tile(tokens=144, channels=256, schedule="cooperative", cluster=2),
     Tile(tokens=160, channels=128, schedule="pingpong", cluster=2),
@@ -48,7 +49,7 @@ QUANT_TILES = (
     Tile(tokens=48, channels=256, schedule="cooperative"),
     Tile(tokens=80, channels=256, schedule="cooperative"),
     Tile(tokens=96, channels=256, schedule="cooperative"),
-    Tile(tokens=112, channels=256, schedule="cooperative"),
+    Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
 

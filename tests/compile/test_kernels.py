@@ -74,6 +74,7 @@ TIGHTEST = [
     Tile(tokens=160, channels=256, schedule="cooperative"),
     Tile(tokens=64, channels=128, blocks_per_sm=2),
 ]
+TOKENWISE = Tile(tokens=128, channels=256, schedule="tokenwise")
 GEMMS = [
     *(make(tile) for tile in TILES for make in (gemm1, gemm2)),
     *(gemm2(tile, "float16", 1024, scatter=True, bias_dtype="float32") for tile in TIGHTEST),
@@ -94,10 +95,19 @@ GEMMS = [
         for tile in QUANT_TILES
     ),
     *(gemm2(tile, quant=BLOCK_FP8) for tile in QUANT_TILES),
-    gemm1(QUANT_TILES[-1], quant=Quant("e4m3", "ue8m0"), coding=BY_BLOCK),
-    gemm1(QUANT_TILES[-1], quant=Quant("e4m3"), coding=Coding("e4m3", "static")),
-    gemm1(QUANT_TILES[-1], quant=Quant("int8", smooth=True)),
-    gemm2(QUANT_TILES[-1], quant=Quant("e4m3"), scatter=True),
+    *(
+        spec
+        for tile in QUANT_TILES[-2:]
+        for spec in [
+            gemm1(tile, quant=Quant("e4m3", "ue8m0"), coding=BY_BLOCK),
+            gemm1(tile, quant=Quant("e4m3"), coding=Coding("e4m3", "static")),
+            gemm1(tile, quant=Quant("int8", smooth=True)),
+            gemm2(tile, quant=Quant("e4m3"), scatter=True),
+        ]
+    ),
+    gemm1(TOKENWISE, quant=BLOCK_FP8, coding=BY_BLOCK, scale_span=32, bias_dtype="float32"),
+    gemm2(TOKENWISE, quant=BLOCK_FP8, stores_boxes=True),
+    gemm2(TOKENWISE, "float16", 1024, stores_boxes=True, bias_dtype="float32"),
 ]
 
 
@@ -138,14 +148,13 @@ def test_portable_kernels(cubins, name, arch):
 )
 def test_hopper_gemms(cubins, spec):
     opcodes = checked_opcodes(spec, cubins["sm_90a"][spec])
-    widths = spec.tile.tokens // 16
-    jobs = widths * spec.mmas * spec.slices
-    if spec.promotes:  # a mainloop that overlaps its jobs has each of them twice
-        jobs += spec.mmas * spec.slices * sum(spec.fits_partials(2, 16 * (i + 1)) for i in range(widths))
+    widths = 1 if spec.tokenwise else spec.tile.tokens // 16
+    jobs = widths * spec.mmas * spec.slices * (2 if spec.promotes else 1)  # the last stage is peeled
     assert opcodes["QGMMA" if spec.promotes else "IGMMA" if spec.quant else "HGMMA"] == 4 * jobs
     # More would mean that the assembler serialised them.
     assert opcodes["WARPGROUP"] == (2 * jobs if spec.promotes else 3 * widths)
     assert opcodes["UTMALDG"] == spec.slices * (1 if spec.gather else 2)
     assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.block_scaled)
-    assert opcodes["STSM"] > 0
+    assert opcodes["STSM"] > 0 or (spec.tokenwise and spec.coding)
+    assert opcodes["UTMASTG"] == 4 * spec.stores_boxes
     assert opcodes["USETMAXREG"] == 2 * (spec.consumers - 1)

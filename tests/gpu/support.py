@@ -16,10 +16,12 @@ def both(**tile):
 
 
 SMALL = both(tokens=16, channels=64)
+TOKENWISE = both(tokens=128, channels=256, schedule="tokenwise")
 FAMILIES = [
     SMALL,
     both(tokens=48, channels=256, schedule="cooperative"),
     both(tokens=48, channels=128, depth=128, schedule="pingpong"),
+    TOKENWISE,
 ]
 
 

@@ -209,6 +209,22 @@ def test_gemms_on_rows_that_arrive_sorted(tactic):
     assert_same(transposed_y.view(torch.int16), y.view(torch.int16))
 
 
+@pytest.mark.parametrize("tactic", FAMILIES, ids=str)
+def test_blocks_that_claim_their_tiles_give_the_bits_of_fixed_turns(tactic):
+    """A layer's GEMMs claim, if there are several rounds of tiles. The separate steps never do."""
+    experts = make_experts(64, 1032, 520)
+    x, ids, weights = make_inputs(4000, experts, 4)
+    order = launch.sort_by_expert(ids, weights, experts)
+    h = launch.grouped_gemm1(x, order, experts, tactic=tactic)
+    expected = launch.grouped_gemm2(h, order, experts, tactic=tactic)
+    workspace = poison(launch.workspace_size(4000, experts, 4))
+    for _ in range(2):
+        out = poison(*x.shape, dtype=x.dtype)
+        assert_same(
+            fused_experts(x, ids, weights, experts, out=out, workspace=workspace, tactic=tactic), expected
+        )
+
+
 def test_the_default_tactic_at_sizes_between_buckets(profiles):
     experts = make_experts(16, 512, 256)
     for tokens in [1, 3, 50, 700, 5000]:

@@ -12,12 +12,11 @@ from launch.reference.formats import encode
 from launch.tuning.space import QUANT_TILES
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
-from tests.gpu.support import HALVES, SMALL, assert_same, both, run_poisoned
+from tests.gpu.support import FAMILIES, HALVES, SMALL, TOKENWISE, assert_same, both, run_poisoned
 from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_streams import check_waits_for
 
 WIDE = both(tokens=48, channels=256, schedule="cooperative")  # it quantises h in its epilogue
-FAMILIES = [SMALL, WIDE, both(tokens=48, channels=128, depth=128, schedule="pingpong")]
 PAIR = launch.Tile(tokens=64, channels=256, schedule="cooperative", cluster=2)
 # A GEMM alone differs from float64 by its output's rounding and the tensor cores' 14-bit sums.
 STEP_TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 2e-3}
@@ -82,7 +81,8 @@ def test_every_tile_at_every_width(tile, variant):
 )
 def test_layouts_with_biases_and_skipped_tokens(options, variant):
     experts = quantized_experts(variant, 5, bias=torch.bfloat16, **options)
-    for top_k, tactic in [(1, SMALL), (3, WIDE), (3, both(tokens=32, channels=128, schedule="cooperative"))]:
+    joint = both(tokens=32, channels=128, schedule="cooperative")
+    for top_k, tactic in [(1, SMALL), (3, WIDE), (3, joint), (1, TOKENWISE)]:
         x, ids, weights = uneven_inputs(150, experts, top_k)
         ids[::9] = -1
         check_steps(x, ids, weights * torch.rand(ids.shape), experts, tactic)
@@ -92,7 +92,7 @@ def test_layouts_with_biases_and_skipped_tokens(options, variant):
 @pytest.mark.parametrize(("hidden", "inter"), [(16, 16), (144, 96), (2880, 192), (7168, 1040)])
 def test_odd_sizes_and_few_tokens(hidden, inter, variant):
     experts = quantized_experts(variant, 3, hidden, inter)
-    for tokens, tactic in [(1, SMALL), (3, WIDE), (130, FAMILIES[2])]:
+    for tokens, tactic in [(1, SMALL), (3, WIDE), (130, FAMILIES[2]), (90, TOKENWISE)]:
         check_steps(*uneven_inputs(tokens, experts), experts, tactic)
     assert run_poisoned(*(t[:0] for t in uneven_inputs(1, experts)), experts).shape == (0, hidden)
 
@@ -112,15 +112,16 @@ def test_a_long_k_of_positive_terms_loses_nothing(variant):
     assert support.DRY or long <= min(1.25 * short, LAYER_TOLERANCE)
 
 
-def test_scales_as_views_bytes_and_for_the_whole_of_w13():
-    experts = quantized_experts("fp8_block ue8m0", 4, 400, 192)
+@pytest.mark.parametrize("inter", [192, 176])
+def test_scales_as_views_bytes_and_for_the_whole_of_w13(inter):
+    experts = quantized_experts("fp8_block ue8m0", 4, 400, inter)
     w13_scale, w2_scale = experts.w13_scale.view(torch.uint8)[:, 1:], experts.w2_scale.view(torch.uint8)
     experts = dataclasses.replace(experts, w13_scale=w13_scale, w2_scale=w2_scale.mT.contiguous().mT)
     for tactic in FAMILIES:
         check_steps(*uneven_inputs(70, experts), experts, tactic)
 
 
-@pytest.mark.parametrize("tactic", [SMALL, WIDE], ids=str)
+@pytest.mark.parametrize("tactic", [SMALL, WIDE, TOKENWISE], ids=str)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_zero_nan_and_huge_rows_affect_only_themselves(variant, tactic):
     experts = quantized_experts(variant)

@@ -46,7 +46,7 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
         assert blocks % cluster == 0
         for name, ref in params._asdict().items():
             if isinstance(ref, Ref) and ref.tensor == WORKSPACE:
-                assert ref.offset % (4 if name == "live_rows" else 256) == 0
+                assert ref.offset % (4 if name in ("live_rows", "counter") else 256) == 0
                 assert ref.offset < plan.scratch_bytes()
         for _, (sizes, pitches, box) in maps:
             assert len(sizes) == len(box) == len(pitches) + 1

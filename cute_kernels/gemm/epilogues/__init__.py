@@ -1,0 +1,1 @@
+"""From a tile's sums to rows of the output."""

@@ -1,0 +1,33 @@
+"""Where the output's rows and their scales go."""
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from cute_kernels.gemm.context import Context
+from cute_kernels.primitives import memory
+from cute_kernels.primitives.scalar import divide
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.quantize import BLOCK
+
+
+def address_of(c: Context, row: Int32, byte: Int32) -> Int64:
+    return c.p.out + Int64(byte) + Int64(row) * Int64(c.p.out_pitch)
+
+
+def token_of(c: Context, row: Int32) -> Int32:
+    return memory.global_array(c.p.token_of_row, Int32)[row]
+
+
+def store_block_scale(c: Context, row: Int32, column: Int32, scale: Float32, wanted: Boolean) -> None:
+    at = Int64(divide(column, BLOCK)[0]) * Int64(c.p.rows) + Int64(row)
+    memory.store_float(c.p.out_scales + 4 * at, scale, wanted)
+
+
+@cute.jit
+def zero_skipped_rows(c: Context, warp: Int32, warps: int) -> None:
+    """A scattering GEMM writes the layer's output, so it owes zeros to tokens that no expert took."""
+    p, block, blocks = c.p, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    for row in range(c.scheduler.served_rows() + block * warps + warp, p.rows, blocks * warps):
+        token = token_of(c, row)
+        for column in cutlass.range(cute.arch.lane_idx() * VECTOR, p.columns, 32 * VECTOR, unroll=1):
+            memory.store_vector(address_of(c, token, 2 * column), [Int32(0)] * 4)
