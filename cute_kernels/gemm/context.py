@@ -7,7 +7,7 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import shared_base
 from cute_kernels.primitives.pipeline import Ring
-from cute_kernels.primitives.scalar import divide, divide_up
+from cute_kernels.primitives.scalar import divide_up
 from cute_kernels.specs.gemm import SLICE_BYTES, WARPGROUP, GemmParams, GemmSpec
 
 _TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
@@ -16,13 +16,11 @@ _TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
 class Context(Invariant):
     def __init__(self, spec: GemmSpec, p: GemmParams) -> None:
         self.spec, self.p = spec, p
-        self.cluster, self.member = divide(cute.arch.block_idx()[0], spec.tile.cluster)
-        self.clusters = divide(cute.arch.grid_dim()[0], spec.tile.cluster)[0]
         self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes
         self.shared = cute.arch.make_warp_uniform(shared_base())  # or each loop would derive it again
-        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages, spec.tile.cluster)
+        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages)
         self.queue = Queue(self.shared + spec.layout.queue)
-        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule, self.member)
+        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule)
 
     def sync_team(self, team: Int32 | int, threads: int = WARPGROUP) -> None:
         cute.arch.barrier(barrier_id=_TEAM_BARRIER + team, number_of_threads=threads)

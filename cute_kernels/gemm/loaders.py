@@ -32,7 +32,7 @@ def arrivals(spec: GemmSpec) -> int:
 
 def _weight_coordinates(c: Context, work: Work, k: Int32) -> tuple[Int32 | int, ...]:
     """A gated map alternates eight rows of each half, so gate and up meet in one thread's sums."""
-    column = work.first_column + c.member * (c.spec.tile_columns // c.spec.tile.cluster)
+    column = work.first_column
     return (k, 0, 0, column >> 3, work.expert) if c.spec.gated else (k, column, work.expert)
 
 
@@ -40,24 +40,22 @@ def _weight_coordinates(c: Context, work: Work, k: Int32) -> tuple[Int32 | int, 
 def _load_weight_boxes(
     c: Context, weights: TensorMap, work: Work, policy: Int64, at: Position, step: Int32
 ) -> None:
-    """Each block of a cluster loads a share of the rows, for all of them."""
     spec = c.spec
-    share = c.member * (spec.tile.channels // spec.tile.cluster * SLICE_BYTES)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive_and_expect_tx(
             c.ring.full(at), spec.slices * spec.tile.channels * SLICE_BYTES
         )
         for i in cutlass.range_constexpr(spec.slices):
             origin = _weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
-            target = c.weights_slice(at.stage, i) + share
-            tma.load_box(target, weights, origin, c.ring.full(at), policy, spec.tile.cluster)
+            tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
 
 
 @cute.jit
 def schedule_and_load_weights(c: Context, weights: TensorMap) -> None:
     c.scheduler.fill_table()
-    index, total, at, slot = c.cluster, c.scheduler.total_work(), pipeline.start(), pipeline.start()
-    claims = (c.p.counter != 0) & (total > _FEWEST_ROUNDS * c.clusters)
+    index, blocks, total = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], c.scheduler.total_work()
+    at, slot = pipeline.start(), pipeline.start()
+    claims = (c.p.counter != 0) & (total > _FEWEST_ROUNDS * blocks)
     while index < total:
         work, sole_reader = c.scheduler.locate(index)
         c.queue.put(slot, work)
@@ -69,9 +67,8 @@ def schedule_and_load_weights(c: Context, weights: TensorMap) -> None:
             if cutlass.const_expr(c.spec.block_scaled):
                 scales.send_weight_scales(c, scale_source, at, step)
             at = c.ring.next(at)
-        index, slot = cute.arch.make_warp_uniform(index) + c.clusters, c.queue.next(slot)
+        index, slot = cute.arch.make_warp_uniform(index) + blocks, c.queue.next(slot)
     c.queue.end(slot, c.spec.consumers // c.spec.sharers)
-    c.ring.close(at)
     wait_until_staged()
 
 

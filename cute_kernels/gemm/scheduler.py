@@ -2,9 +2,9 @@
 
 An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
 then by band of token tiles, then by block of columns, then by token tile, so that blocks running at
-the same time share their operands through L2. The blocks of a cluster divide each tile's rows.
+the same time share their operands through L2.
 
-Cluster c starts with work c. Given a counter, it then claims the next that is free, so tiles that share
+Block b starts with work b. Given a counter, it then claims the next that is free, so tiles that share
 operands also start together. In fixed turns they drift apart, by more than the microseconds that L2 holds.
 """
 
@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import count_up, load_word_from_l2, shared_array
-from cute_kernels.primitives.scalar import divide, divide_up, select
+from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import count_lanes, sum_of_lower_lanes
 from cute_kernels.specs.gemm import GemmParams, GemmSpec
 
@@ -35,8 +35,8 @@ class Work(NamedTuple):
 class Scheduler(Invariant):
     """Used by one warp, which keeps a table of the experts in shared memory."""
 
-    def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32, member: Int32) -> None:
-        self.spec, self.p, self.member = spec, p, member
+    def __init__(self, spec: GemmSpec, p: GemmParams, address: Int32) -> None:
+        self.spec, self.p = spec, p
         self.lane_experts = spec.expert_capacity // 32
         self.first_rows = shared_array(address, Int32)
         self.first_tiles = self.first_rows + (spec.expert_capacity + 1)
@@ -48,7 +48,7 @@ class Scheduler(Invariant):
         experts = [first + i for i in range(self.lane_experts + 1)]
         offsets = [load_word_from_l2(p.offsets + 4 * Int64(cutlass.min(e, p.experts))) for e in experts]
         offsets = [cutlass.max(0, cutlass.min(offset, p.rows)) for offset in offsets]
-        most_rows = self.spec.tile.tokens * self.spec.tile.cluster
+        most_rows = self.spec.tile.tokens
         tiles = [divide_up(cutlass.max(0, end - start), most_rows) for start, end in pairwise(offsets)]
         tile = sum_of_lower_lanes(sum(tiles))
         # A lane's last entry is also the next lane's first, and both write the same values.
@@ -89,9 +89,6 @@ class Scheduler(Invariant):
         steps, longer_tiles = divide(divide_up(rows, step), tiles)
         start = step * (tile * steps + cutlass.min(tile, longer_tiles))
         width = cutlass.min(step * (steps + Int32(tile < longer_tiles)), rows - start)
-        if self.spec.tile.cluster > 1:  # the second block may get no rows, and still loads weights
-            cut = cutlass.min(width, step * divide_up(width, 2 * step))
-            start, width = start + self.member * cut, select(self.member == 0, cut, width - cut)
         uniform = cute.arch.make_warp_uniform
         fields = expert, first_row + start, width, column_block * self.spec.tile_columns
         return Work(*map(uniform, fields)), uniform(tiles) == 1

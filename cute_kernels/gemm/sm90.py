@@ -16,7 +16,6 @@ from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
 from cute_kernels.gemm.scheduler import Work
 from cute_kernels.gemm.wgmma import Accumulating, Promoting
 from cute_kernels.primitives import pipeline, tma
-from cute_kernels.primitives.cluster import sync_cluster
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.warp import pinned, warp_index
@@ -126,8 +125,6 @@ def grouped_gemm(
             tma.prefetch_map(tokens)
         c.ring.initialize(loaders.arrivals(spec), 4 * spec.sharers)
         c.queue.initialize(1, loaders.token_warps(spec) + 4 * spec.sharers)
-    if cutlass.const_expr(spec.tile.cluster > 1):
-        sync_cluster()
     cute.arch.sync_threads()
 
     # The next launch may rely on this order: once it starts, the sort's results are final.

@@ -24,20 +24,6 @@ def wait_at_most(patience_ns: Int64, barrier: cute.Pointer, parity: Int32) -> Bo
     return arrived
 
 
-def arrive_in_all(barrier: cute.Pointer, blocks: int) -> None:
-    """Called by a whole warp: one arrival at this barrier in each block."""
-    ptx(
-        f"{{ .reg .pred p; .reg .b32 there; setp.lt.u32 p, in1, {blocks};"
-        "@p mapa.shared::cluster.u32 there, in0, in1; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }",
-        Int32(barrier.toint()), cute.arch.lane_idx(),
-    )  # fmt: skip
-
-
-def sync_cluster() -> None:
-    """The hardware starts a cluster's blocks together, so this ends."""
-    ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
-
-
 class ClusterReducer(Invariant):
     """Every warp sends its value to every block. No fence is needed, so global stores stay in flight.
 

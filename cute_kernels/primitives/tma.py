@@ -26,17 +26,12 @@ def load_box(
     coordinates: Sequence[Int32 | int],
     barrier: cute.Pointer,
     policy: Int64 | int = _EVICT_NORMAL,
-    blocks: int = 1,
 ) -> None:
-    """Starts loading one box, to the same place in so many blocks of a cluster.
-
-    Elements outside the tensor arrive as zeros, and count as bytes.
-    """
-    multicast, mask = (".multicast::cluster", f"{2**blocks - 1}, ") if blocks > 1 else ("", "")
+    """Starts loading one box. Elements outside the tensor arrive as zeros, and count as bytes."""
     at = ", ".join(f"in{4 + i}" for i in range(len(coordinates)))
     ptx(
         f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f"{multicast}.L2::cache_hint [in0], [in1, {{{at}}}], [in2], {mask}in3;",
+        f".L2::cache_hint [in0], [in1, {{{at}}}], [in2], in3;",
         target, tensor_map.get_ptr().toint(), barrier.toint(), Int64(policy), *map(Int32, coordinates),
     )  # fmt: skip
 

@@ -37,7 +37,6 @@ class Tile:
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
         blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
-        cluster: Blocks that take different tokens of one expert, and share the loads of its weights.
     """
 
     tokens: int
@@ -45,7 +44,6 @@ class Tile:
     depth: int = 64
     schedule: str = "single"
     blocks_per_sm: int = 1
-    cluster: int = 1
 
     def __post_init__(self) -> None:
         single = self.schedule == "single"
@@ -55,7 +53,6 @@ class Tile:
             "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
             "depth": (64, 128),
             "blocks_per_sm": (1, 2) if single else (1,),
-            "cluster": (1,) if single else (1, 2),
         }
         if self.schedule == "tokenwise":
             allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
@@ -77,7 +74,7 @@ class Tile:
         return 2 if self.schedule in ("cooperative", "tokenwise") else 1
 
     def __str__(self) -> str:
-        blocks = " x2" if self.blocks_per_sm > 1 else " pair" if self.cluster > 1 else ""
+        blocks = " x2" if self.blocks_per_sm > 1 else ""
         return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}"
 
 

@@ -146,10 +146,9 @@ class Gemms:
         if spec.promotes and not spec.fits_partials(1, tile.tokens):
             raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
         columns, depth = channels // 2 if spec.gated else channels, depth_of(self.operands[weights])
-        cluster_rows = tile.tokens * tile.cluster
         pairs = self.options.pair_strides(columns) if spec.gated else None
         bias_column_stride, bias_pair_stride = pairs or (1, 0)
-        counter = order.counters.plus(4 * (weights == "w2")) if order.counters and tile.cluster == 1 else 0
+        counter = order.counters.plus(4 * (weights == "w2")) if order.counters else 0
         params = GemmParams(
             offsets=order.offsets,
             token_of_row=order.token_of_row or 0,
@@ -166,18 +165,17 @@ class Gemms:
             rows=order.rows,
             columns=columns,
             depth=depth,
-            band=max(1, min(64, _BAND_BYTES // (2 * depth * cluster_rows))),
+            band=max(1, min(64, _BAND_BYTES // (2 * depth * tile.tokens))),
             limit=self.options.limit or 0.0,
             counter=counter,
             **self._scale_fields(weights, pairs, x, out),
         )
         if spec.block_scaled and spec.tokenwise and params.scale_pair_step % (BLOCK // 2) > 1:
             spec = replace(spec, scale_span=2 * CODES_VECTOR)
-        first = weight_map(self.operands[weights], tile.channels // tile.cluster, pairs)
+        first = weight_map(self.operands[weights], tile.channels, pairs)
         second = TensorMap(x.base, BoxLayout((depth, order.rows), (x.pitch,), (SLICE, spec.token_box)))
-        most_token_tiles = min(order.rows, experts + order.rows // cluster_rows)
-        resident = self.gpu.sms * tile.blocks_per_sm // tile.cluster
-        clusters = min(resident, most_token_tiles * ceil_div(channels, tile.channels))
+        most_token_tiles = min(order.rows, experts + order.rows // tile.tokens)
+        blocks = min(self.gpu.sms * tile.blocks_per_sm, most_token_tiles * ceil_div(channels, tile.channels))
         third = TensorMap(out.base, BoxLayout((columns, order.rows), (out.pitch,), (SLICE, PANEL_ROWS)))
         maps = first, first if spec.gather else second, third if spec.stores_boxes else first
-        return Launch(spec, clusters * tile.cluster, params, maps, cluster=tile.cluster)
+        return Launch(spec, blocks, params, maps)

@@ -100,8 +100,7 @@ def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], li
 
     def misfit(tile: Tile) -> bool:
         """Far too narrow or too wide for the load. The estimate was not fitted there."""
-        least, rows = min(80 if shape.format else 128, mean / 1.5), tile.tokens * tile.cluster
-        return tile.tokens < least or rows > (max(32, 12 * mean) if tile.cluster == 1 else 2 * mean)
+        return not min(80, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
         quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)

@@ -29,14 +29,10 @@ TILES = (
     Tile(tokens=128, channels=256, schedule="cooperative"),
     Tile(tokens=144, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),
-    Tile(tokens=128, channels=256, schedule="tokenwise"),
-    # Prefill where L2 is the limit.
-    Tile(tokens=144, channels=256, schedule="cooperative", cluster=2),
-    Tile(tokens=160, channels=128, schedule="pingpong", cluster=2),
 )
 
-# The same for 8-bit weights. FP8's partial sums leave fewer registers for tokens.
-QUANT_TILES = (
+# The same for FP8, whose partial sums leave fewer registers for tokens.
+FP8_TILES = (
     Tile(tokens=16, channels=64, depth=128),
     Tile(tokens=16, channels=128, depth=128),
     Tile(tokens=16, channels=128, blocks_per_sm=2),
@@ -48,13 +44,12 @@ QUANT_TILES = (
     Tile(tokens=16, channels=256, schedule="cooperative"),
     Tile(tokens=48, channels=256, schedule="cooperative"),
     Tile(tokens=80, channels=256, schedule="cooperative"),
-    Tile(tokens=96, channels=256, schedule="cooperative"),
     Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
 
 def tiles_for(shape: LayerShape) -> tuple[Tile, ...]:
-    return QUANT_TILES if shape.format else TILES
+    return FP8_TILES if shape.format and shape.format.codes == "e4m3" else TILES
 
 
 def bucket_of(tokens: int, buckets: Sequence[int] = BUCKETS) -> int:

@@ -12,7 +12,7 @@ from cute_kernels.specs.quantize import Coding, QuantizeSpec
 from cute_kernels.specs.routing import RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
 from launch.runtime import compiler
-from launch.tuning.space import QUANT_TILES, TILES
+from launch.tuning.space import FP8_TILES, TILES
 from tests.compile.sass import disassemble
 
 GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
@@ -90,14 +90,11 @@ GEMMS = [
         for name in ACTIVATIONS
     ),
     *(gemm1(tile, Activation("gelu", None, clamped=False), bias_dtype="bfloat16") for tile in TIGHTEST),
-    *(
-        gemm1(tile, quant=BLOCK_FP8, coding=BY_BLOCK if tile.channels == 256 else None)
-        for tile in QUANT_TILES
-    ),
-    *(gemm2(tile, quant=BLOCK_FP8) for tile in QUANT_TILES),
+    *(gemm1(tile, quant=BLOCK_FP8, coding=BY_BLOCK if tile.channels == 256 else None) for tile in FP8_TILES),
+    *(gemm2(tile, quant=BLOCK_FP8) for tile in FP8_TILES),
     *(
         spec
-        for tile in QUANT_TILES[-2:]
+        for tile in FP8_TILES[-2:]
         for spec in [
             gemm1(tile, quant=Quant("e4m3", "ue8m0"), coding=BY_BLOCK),
             gemm1(tile, quant=Quant("e4m3"), coding=Coding("e4m3", "static")),

@@ -38,8 +38,8 @@ EXTREME_TILES = [
     Tile(tokens=16, channels=256, depth=128, schedule="cooperative"),
     Tile(tokens=128, channels=64, blocks_per_sm=2),
     Tile(tokens=160, channels=128),
-    Tile(tokens=16, channels=64, depth=128, schedule="pingpong", cluster=2),
-    Tile(tokens=64, channels=256, schedule="cooperative", cluster=2),
+    Tile(tokens=16, channels=64, depth=128, schedule="pingpong"),
+    Tile(tokens=128, channels=256, schedule="tokenwise"),
 ]
 
 

@@ -58,11 +58,10 @@ def run_formats():
             launch.fused_experts(x, ids, weights, experts, tactic=tactic)
 
 
-def run_tiles(cluster):
+def run_tiles():
     experts = make_experts(5, 136, 88)
     for tokens, top_k, tile in itertools.product([1, 33, 65, 129], [1, 3], TILES):
-        if tile.cluster == cluster:
-            run_steps(tokens, top_k, experts, Tactic(gemm1=tile, gemm2=tile))
+        run_steps(tokens, top_k, experts, Tactic(gemm1=tile, gemm2=tile))
 
 
 def run_options():
@@ -88,8 +87,7 @@ def run_allreduces():
 
 
 PARTS = {
-    "tiles": lambda: run_tiles(cluster=1),
-    "pairs": lambda: run_tiles(cluster=2),
+    "tiles": run_tiles,
     "options": run_options,
     "allreduce": run_allreduces,
     "formats": run_formats,

@@ -1,6 +1,7 @@
 """Every 8-bit format, against a reference that quantises at the same points."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import launch
 from launch import Experts, Norm, Quantized, Router, allreduce, fused_experts, fused_moe, reference
 from launch.reference.formats import encode
-from launch.tuning.space import QUANT_TILES
+from launch.tuning.space import FP8_TILES, TILES
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import FAMILIES, HALVES, SMALL, TOKENWISE, assert_same, both, run_poisoned
@@ -17,7 +18,6 @@ from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_streams import check_waits_for
 
 WIDE = both(tokens=48, channels=256, schedule="cooperative")  # it quantises h in its epilogue
-PAIR = launch.Tile(tokens=64, channels=256, schedule="cooperative", cluster=2)
 # A GEMM alone differs from float64 by its output's rounding and the tensor cores' 14-bit sums.
 STEP_TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 2e-3}
 LAYER_TOLERANCE = 1e-2  # in a layer, values of h that are near a tie may also take the next code
@@ -60,8 +60,14 @@ def test_every_format(variant, dtype, outliers):
     assert_same(results[1:], results[:-1])
 
 
-@pytest.mark.parametrize("variant", ["fp8_block", "fp8_tensor static", "int8_channel"])
-@pytest.mark.parametrize("tile", [*QUANT_TILES, PAIR], ids=str)
+@pytest.mark.parametrize(
+    ("tile", "variant"),
+    [
+        *itertools.product(FP8_TILES, ["fp8_block", "fp8_tensor static"]),
+        *itertools.product(TILES, ["int8_channel"]),
+    ],
+    ids=str,
+)
 def test_every_tile_at_every_width(tile, variant):
     loads = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
     experts, ids = quantized_experts(variant, len(loads), 1104, 624), ids_with_loads(loads).view(-1, 2)

@@ -15,7 +15,7 @@ from launch.profiling import kernels
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import cost
 from launch.tuning.models import PRESETS, Model
-from launch.tuning.space import QUANT_TILES, TILES, tiles_for
+from launch.tuning.space import FP8_TILES, TILES, tiles_for
 from tests.host.support import MODEL, empty, layer_plan
 
 
@@ -101,12 +101,12 @@ def test_the_token_count_is_not_compiled_in(profiles):
 
 def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
     legal = []
-    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2], [1, 2]):
+    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2]):
         try:
             legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
         except ValueError:
             continue
-    assert {*TILES, *QUANT_TILES} < set(legal)
+    assert {*TILES, *FP8_TILES} < set(legal)
     activation = Activation("silu", None, clamped=False)
     for tile in legal:
         spec = GemmSpec(tile, "bfloat16", 1024, scatter=True, activation=activation, weighting="after_bias")
