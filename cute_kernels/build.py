@@ -7,7 +7,7 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cutlass.experimental import cuda as dsl_cuda
 
-from cute_kernels.specs.base import KernelSpec, param_codes
+from cute_kernels.specs.base import KernelSpec, make_params
 
 _SCALARS = {"q": Int64, "i": Int32, "f": Float32}
 
@@ -37,7 +37,7 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
     options = f"--gpu-arch {arch} --keep-cubin --dump-dir {scratch}"
     if not cutlass.__version__.startswith("4.8."):
         options += " --divmod-semantics=python"
-    params = spec.params(*(_SCALARS[code](0) for code in param_codes(spec.params)))
+    params = make_params(spec.params, lambda code: _SCALARS[code](0))
     compiled = cute.compile(host, Int32(1), Int64(0), params, options=options)
     (symbol,) = compiled.kernel_info
     return compiled.__cubin__, symbol, cutlass.__version__

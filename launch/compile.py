@@ -41,7 +41,7 @@ def main(
     expect_choice("--arch", name, targets)
     if norm_quant and not ranks:
         raise ValueError("--norm-quant needs --ranks")
-    needed = set(kernels.for_serving(model, _tactics(model), presorted))
+    needed = set(kernels.for_serving(model, _tactics(model), presorted, normed=bool(ranks)))
     if ranks:
         needed.update(kernels.for_allreduce(model, ranks, norm_quant))
     specs = [spec for spec in needed if targets[name] in spec.architectures]

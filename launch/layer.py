@@ -48,6 +48,7 @@ def fused_moe(
     router: Router,
     *,
     out: Tensor | None = None,
+    out_ids: Tensor | None = None,
     shared: Tensor | None = None,
     num_tokens: Tensor | None = None,
     tactic: Tactic | None = None,
@@ -55,13 +56,17 @@ def fused_moe(
     comm: Communicator | None = None,
     norm: Norm | None = None,
 ) -> Any:
-    """Routes each token by its `[T, E]` logits, then does what `fused_experts` does."""
+    """Routes each token by its `[T, E]` logits, then does what `fused_experts` does.
+
+    `out_ids`, contiguous int32 `[T, top_k]`, receives the chosen experts.
+    """
     expect_type("router", router, Router)
     tensors, options = with_input("x", x, experts)
     tensors |= {
         "logits": logits,
         "bias": router.bias,
         "out": out,
+        "out_ids": out_ids,
         "shared": shared,
         "num_tokens": num_tokens,
         "workspace": workspace,

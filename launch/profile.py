@@ -34,8 +34,10 @@ def profile(
 
 
 def _show(report: Profile, out: Path | None) -> None:
-    tactics = [(r.tokens, str(r.tactic.gemm1), str(r.tactic.gemm2)) for r in report.results]
-    headings = ["tokens", "GEMM1", "GEMM2"]
+    tactics = [
+        (r.tokens, "yes" * r.tactic.decode, str(r.tactic.gemm1), str(r.tactic.gemm2)) for r in report.results
+    ]
+    headings = ["tokens", "decode", "GEMM1", "GEMM2"]
     if report.gpu is None:
         cli.print_table(headings, tactics)
         print("There is no GPU here, so nothing was timed and no table was written.")

@@ -6,7 +6,7 @@ from cutlass import Float32, Int32, Int64, Uint8, cute
 from cute_kernels.comm.context import Context
 from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode, nvfp4
 from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
-from cute_kernels.primitives.memory import global_array, store_float, store_pair
+from cute_kernels.primitives.memory import global_array, store_pair, store_word
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.specs.base import VECTOR
@@ -21,7 +21,7 @@ def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32, scope: S
 def store_fp8_token(c: Context, token: Int32, values: Floats, row_peak: Float32) -> None:
     scale = dynamic_scale("e4m3", row_peak)
     store_fp8(c, token, values, scale, "token")
-    store_float(c.p.scales + 4 * Int64(token), scale, c.vector == 0)
+    store_word(c.p.scales + 4 * Int64(token), scale, c.vector == 0)
 
 
 def store_fp8_block(c: Context, token: Int32, values: Floats) -> None:
@@ -29,7 +29,7 @@ def store_fp8_block(c: Context, token: Int32, values: Floats) -> None:
     store_fp8(c, token, values, scale, "block")
     block, within = divide(c.vector, BLOCK // VECTOR)
     at = Int64(token) * Int64(divide_up(c.p.columns, BLOCK)) + Int64(block)
-    store_float(c.p.scales + 4 * at, scale, c.inside & (within == 0))
+    store_word(c.p.scales + 4 * at, scale, c.inside & (within == 0))
 
 
 def _swizzled(row: Int32, block: Int32, quads: Int32) -> Int64:

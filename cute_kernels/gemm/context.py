@@ -2,9 +2,9 @@
 
 from cutlass import Int32, cute
 
+from cute_kernels.gemm.product import Product
 from cute_kernels.gemm.queue import Queue
 from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import shared_base
 from cute_kernels.primitives.pipeline import Ring
 from cute_kernels.primitives.scalar import divide_up
@@ -13,7 +13,9 @@ from cute_kernels.specs.gemm import SLICE_BYTES, WARPGROUP, GemmParams, GemmSpec
 _TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
 
 
-class Context(Invariant):
+class Context(Product):
+    spec: GemmSpec
+
     def __init__(self, spec: GemmSpec, p: GemmParams) -> None:
         self.spec, self.p = spec, p
         self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes

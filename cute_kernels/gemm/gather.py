@@ -9,9 +9,9 @@ from cutlass import Int32, Int64, cute
 
 from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.product import Work, token_scale_address
 from cute_kernels.primitives import memory
-from cute_kernels.primitives.pipeline import Position
+from cute_kernels.primitives.pipeline import Position, arrive
 from cute_kernels.primitives.scalar import select
 from cute_kernels.specs.base import VECTOR, ceil_div
 from cute_kernels.specs.gemm import SLICE, SLICE_BYTES
@@ -23,10 +23,10 @@ _SLICES = 4
 
 def _load_scales(c: Context, thread: Int32, tokens: list[Int32], step: Int32) -> list[Int32]:
     """A row's eight threads take the four slices of two passes."""
-    offset = 4 * scales.block_of(c, step, thread & 3) * c.p.x_scale_block_stride
+    offset = 4 * Int64(scales.block_of(c, step, thread & 3)) * c.p.x_scale_block_stride
     pairs = zip(tokens[::2], [*tokens[1::2], tokens[-1]], strict=False) if c.spec.block_scaled else []
     return [
-        memory.load_word(scales.token_scale_address(c, select(thread & 4 == 0, even, odd)) + offset)
+        memory.load_word(token_scale_address(c, select(thread & 4 == 0, even, odd)) + offset)
         for even, odd in pairs
     ]
 
@@ -59,7 +59,7 @@ def _fill_stage(
     if c.spec.block_scaled:
         for i in range(c.spec.slices):
             _store_scales(c, thread, words, c.scales_slice(at.stage, i), first + i)
-        c.ring.publish(at)
+        arrive(c.ring.full(at))
 
 
 @cute.jit

@@ -10,7 +10,7 @@ from cutlass.experimental.cuda import TensorMap
 
 from cute_kernels.gemm import gather, scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.product import Work, weight_coordinates
 from cute_kernels.primitives import pipeline, tma
 from cute_kernels.primitives.memory import wait_until_staged
 from cute_kernels.primitives.pipeline import Position
@@ -30,12 +30,6 @@ def arrivals(spec: GemmSpec) -> int:
     return tma_warp + (gather.WARPS * (32 + spec.block_scaled) if spec.gather else tma_warp)
 
 
-def _weight_coordinates(c: Context, work: Work, k: Int32) -> tuple[Int32 | int, ...]:
-    """A gated map alternates eight rows of each half, so gate and up meet in one thread's sums."""
-    column = work.first_column
-    return (k, 0, 0, column >> 3, work.expert) if c.spec.gated else (k, column, work.expert)
-
-
 @cute.jit
 def _load_weight_boxes(
     c: Context, weights: TensorMap, work: Work, policy: Int64, at: Position, step: Int32
@@ -46,7 +40,7 @@ def _load_weight_boxes(
             c.ring.full(at), spec.slices * spec.tile.channels * SLICE_BYTES
         )
         for i in cutlass.range_constexpr(spec.slices):
-            origin = _weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
+            origin = weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
             tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
 
 

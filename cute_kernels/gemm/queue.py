@@ -2,7 +2,7 @@
 
 from cutlass import Int32, cute
 
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.product import Work
 from cute_kernels.primitives.memory import load_shared_vector, store_shared_vector
 from cute_kernels.primitives.pipeline import Position, Ring
 from cute_kernels.specs.gemm import QUEUE_SLOTS, WORK_BYTES

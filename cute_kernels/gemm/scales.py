@@ -4,41 +4,31 @@ Block scales change with every slice of K, so they travel through the pipeline b
 each token, then one for every eight weight rows. Other scales are applied by the epilogue.
 """
 
-import cutlass
-from cutlass import Float32, Int32, Int64, Uint8, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.product import (
+    Work,
+    load_weight_scale,
+    scale_block,
+    token_scale_address,
+    weight_scale_index,
+    weight_scale_value,
+)
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.pipeline import Position
-from cute_kernels.primitives.scalar import bits_float, divide, divide_up, select
+from cute_kernels.primitives.scalar import bits_float, divide
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import SLICE, WARPGROUP
-from cute_kernels.specs.quantize import BLOCK
+from cute_kernels.specs.gemm import WARPGROUP
 
 
-def weight_scale_index(c: Context, work: Work, column: Int32, half: Int32 | int) -> Int64:
-    """Of a column of the tile, in the first slice. `half` picks a row of a gated pair."""
-    p = c.p
-    row = cutlass.min(work.first_column + column, p.columns - 1) * p.scale_column_step
-    if c.spec.gated:
-        row += half * p.scale_pair_step
-    if c.spec.block_scaled:
-        row = divide(row, BLOCK)[0]
-    return Int64(work.expert) * p.scale_expert_stride + Int64(row) * p.scale_row_stride
-
-
-def token_scale_address(c: Context, token: Int32) -> Int64:
-    return c.p.x_scales + 4 * Int64(token) * c.p.x_scale_row_stride
-
-
-def block_of(c: Context, step: Int32, index: Int32 | int) -> Int64:
-    """Of a slice, counted from a stage's first. Later ones may lie past K, where the operands are zero."""
+def block_of(c: Context, step: Int32, index: Int32 | int) -> Int32:
+    """Of a slice, counted from a stage's first."""
     block, first = step * c.spec.slices + index, isinstance(index, int) and index == 0
-    return Int64(block if first else cutlass.min(block, divide_up(c.p.depth, SLICE) - 1))
+    return block if first else scale_block(c, block)
 
 
-def weight_scale_source(c: Context, work: Work) -> Int64 | None:
+def weight_scale_source(c: Context, work: Work) -> Int32 | None:
     """Lane i looks after the tile's i-th eight rows."""
     if not c.spec.block_scaled:
         return None
@@ -46,17 +36,16 @@ def weight_scale_source(c: Context, work: Work) -> Int64 | None:
     return weight_scale_index(c, work, octet * VECTOR, half)
 
 
-def send_weight_scales(c: Context, source: Int64, at: Position, step: Int32) -> None:
+def send_weight_scales(c: Context, source: Int32, at: Position, step: Int32) -> None:
     """Every lane of the warp arrives. No `cp.async` is as small as a ue8m0 scale, so those are loaded."""
     p = c.p
     for i in range(c.spec.slices):
         index = source + block_of(c, step, i) * p.scale_block_stride
         target = c.scales_slice(at.stage, i) + 4 * (c.spec.tile.tokens + cute.arch.lane_idx())
         if c.spec.ue8m0:
-            exponent = Int32(memory.global_array(p.weight_scales, Uint8)[index])
-            memory.shared_array(target, Int32)[0] = select(exponent > 0, exponent << 23, 1 << 22)
+            memory.shared_array(target, Float32)[0] = weight_scale_value(c, load_weight_scale(c, index))
         else:
-            memory.stage_word(target, p.weight_scales + 4 * index)
+            memory.stage_word(target, p.weight_scales + 4 * Int64(index))
     arrive = cute.arch.mbarrier_arrive if c.spec.ue8m0 else cute.arch.cp_async_mbarrier_arrive_noinc
     arrive(c.ring.full(at))
 
@@ -77,7 +66,7 @@ def send_sorted_scales(c: Context, sources: list[Int64], at: Position, step: Int
     """Every lane of the warp arrives."""
     lane = cute.arch.lane_idx()
     for i in range(c.spec.slices):
-        offset = 4 * block_of(c, step, i) * c.p.x_scale_block_stride
+        offset = 4 * Int64(block_of(c, step, i)) * c.p.x_scale_block_stride
         for n, source in enumerate(sources):
             target, room = c.scales_slice(at.stage, i) + 4 * place_of(c, lane), c.spec.tile.tokens - 32 * n
             memory.stage_word(target + 4 * 32 * n, source + offset, room >= 32 or lane < room)

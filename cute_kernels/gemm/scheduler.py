@@ -9,27 +9,16 @@ operands also start together. In fixed turns they drift apart, by more than the 
 """
 
 from itertools import pairwise
-from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
+from cute_kernels.gemm.product import Work
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import count_up, load_word_from_l2, shared_array
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import count_lanes, sum_of_lower_lanes
 from cute_kernels.specs.gemm import GemmParams, GemmSpec
-
-
-class Work(NamedTuple):
-    expert: Int32
-    first_row: Int32
-    rows: Int32
-    first_column: Int32
-
-    def row(self, index: Int32) -> Int32:
-        """Rows past the tile's end repeat its last."""
-        return self.first_row + cutlass.min(index, self.rows - 1)
 
 
 class Scheduler(Invariant):

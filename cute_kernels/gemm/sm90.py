@@ -13,7 +13,7 @@ from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
 from cute_kernels.gemm.epilogues.rows import zero_skipped_rows
 from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.product import Work
 from cute_kernels.gemm.wgmma import Accumulating, Promoting
 from cute_kernels.primitives import pipeline, tma
 from cute_kernels.primitives.pipeline import Position

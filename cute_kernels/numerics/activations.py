@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, cute
 
-from cute_kernels.specs.gemm import Activation
+from cute_kernels.specs.product import Activation
 
 
 def _swish(x: Float32, half_argument: Float32) -> Float32:

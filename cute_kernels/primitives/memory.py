@@ -11,6 +11,8 @@ from cute_kernels.primitives.ptx import ptx
 DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32, "int32": Int32, "int64": Int64}
 DTYPES |= {"e4m3": cutlass.Float8E4M3FN, "int8": cutlass.Int8}
 
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # the values that `createpolicy` gives
+
 Vector = Sequence[Int32]  # 16 bytes, as four words
 _VECTOR = (Int32,) * 4
 
@@ -39,6 +41,28 @@ def load_word(address: Int64) -> Int32:
     return ptx("ld.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
+def load_generic_word(address: Int64, wanted: Boolean | bool = True) -> Int32:
+    """0, and no access, unless `wanted`."""
+    return ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b32 out0, 0; @p ld.b32 out0, [in0]; }",
+        address, Int32(wanted), returns=(Int32,),
+    )  # fmt: skip
+
+
+def store_generic(address: Int64, word: Int32, bits: int, wanted: Boolean) -> None:
+    """So many of the word's low bits."""
+    ptx(f"{{ .reg .pred p; setp.ne.b32 p, in2, 0; @p st.u{bits} [in0], in1; }}", address, word, Int32(wanted))
+
+
+def generic_address(shared: Int32) -> Int64:
+    """A global address is its own."""
+    return ptx("cvta.shared.u64 out0, in0;", Int64(shared), returns=(Int64,))
+
+
+def fence_device() -> None:
+    ptx("fence.acq_rel.gpu;")
+
+
 def load_integer(address: Int64, dtype: str, wanted: Boolean) -> Int32 | Int64:
     """-1, and no access, unless `wanted`. Unlike a plain load, it is not moved down to its first use."""
     bits = DTYPES[dtype].width
@@ -52,9 +76,9 @@ def prefetch(address: Int64) -> None:
     ptx("prefetch.global.L1 [in0];", address)
 
 
-def prefetch_to_l2(address: Int64) -> None:
+def prefetch_to_l2(address: Int64, wanted: Boolean | bool = True) -> None:
     """Safe before the wait for the previous launch, since L2 sees that launch's writes."""
-    ptx("prefetch.global.L2 [in0];", address)
+    ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p prefetch.global.L2 [in0]; }", address, Int32(wanted))
 
 
 def load_vector(address: Int64, wanted: Boolean | bool = True) -> Vector:
@@ -82,7 +106,11 @@ def store_shared_vector(address: Int32, words: Vector) -> None:
     ptx("st.shared.v4.b32 [in0], {in1, in2, in3, in4};", address, *words)
 
 
-def store_shared_word(address: Int32, word: Int32, wanted: Boolean) -> None:
+def store_shared_pair(address: Int32, words: Vector) -> None:
+    ptx("st.shared.v2.b32 [in0], {in1, in2};", address, *words)
+
+
+def store_shared_word(address: Int32, word: Int32, wanted: Boolean | bool = True) -> None:
     ptx("{ .reg .pred p; setp.ne.b32 p, in2, 0; @p st.shared.b32 [in0], in1; }", address, word, Int32(wanted))
 
 
@@ -96,6 +124,10 @@ def load_shared_pair(address: Int32) -> Sequence[Float32]:
 
 def count_shared(address: Int32) -> None:
     ptx("red.shared.add.u32 [in0], 1;", address)
+
+
+def set_shared_bits(address: Int32, bits: Int32) -> None:
+    ptx("red.shared.or.b32 [in0], in1;", address, bits)
 
 
 def store_transposed(address: Int32, first: Int32, second: Int32) -> None:
@@ -126,6 +158,15 @@ def stage_vector(target: Int32, address: Int64, wanted: Boolean) -> None:
     ptx(
         "{ .reg .pred p; setp.eq.b32 p, in2, 0; cp.async.cg.shared.global [in0], [in1], 16, p; }",
         target, address, Int32(wanted),
+    )  # fmt: skip
+
+
+def stage_once(target: Int32, address: Int64, wanted: Boolean) -> None:
+    """The same for bytes that will not be read again."""
+    ptx(
+        "{ .reg .pred p; setp.eq.b32 p, in2, 0;"
+        "cp.async.cg.shared.global.L2::cache_hint [in0], [in1], 16, p, in3; }",
+        target, address, Int32(wanted), Int64(EVICT_FIRST),
     )  # fmt: skip
 
 
@@ -160,10 +201,8 @@ def store_pair(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
     )  # fmt: skip
 
 
-def store_float(address: Int64, value: Float32, wanted: Boolean) -> None:
-    ptx(
-        "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.f32 [in0], in2; }", address, Int32(wanted), value
-    )
+def store_word(address: Int64, word: Int32 | Float32, wanted: Boolean | bool = True) -> None:
+    ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.b32 [in0], in2; }", address, Int32(wanted), word)
 
 
 def count_up(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:

@@ -18,6 +18,14 @@ def start() -> Position:
     return Position(Int32(0), Int32(0))
 
 
+@cute.jit
+def arrive(barrier: cute.Pointer) -> None:
+    """Once for the calling warp, after all its lanes' loads and stores."""
+    cute.arch.sync_warp()
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(barrier)
+
+
 class Ring(Invariant):
     """Each stage has a `full` and an `empty` barrier."""
 
@@ -42,13 +50,6 @@ class Ring(Invariant):
 
     def wait_empty(self, at: Position) -> None:
         cute.arch.mbarrier_wait(self.empty(at), at.lap ^ 1)
-
-    @cute.jit
-    def publish(self, at: Position) -> None:
-        """One arrival for the calling warp, after its lanes' plain stores."""
-        cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.full(at))
 
     def wait_full(self, at: Position) -> None:
         cute.arch.mbarrier_wait(self.full(at), at.lap)

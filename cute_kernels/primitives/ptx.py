@@ -5,6 +5,8 @@ from typing import Any
 
 from cutlass import cute
 
+from cute_kernels.specs.base import flatten
+
 
 def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
     """Emits `code`, in which `in0`, `in1`, ... are the inputs and `out0`, ... the results."""
@@ -15,5 +17,5 @@ def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
 
 def keep_parameters(params: tuple[Any, ...], *tensor_maps: Any) -> None:
     """Every kernel starts with this: the DSL drops unused parameters, which would shift the rest."""
-    for value in [*(tensor_map.get_ptr().toint() for tensor_map in tensor_maps), *params]:
+    for value in [*(tensor_map.get_ptr().toint() for tensor_map in tensor_maps), *flatten(params)]:
         ptx("/* parameter in0 */", value)

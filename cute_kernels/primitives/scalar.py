@@ -1,10 +1,10 @@
 """Single instructions on scalars."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from cute_kernels.primitives.ptx import ptx
 
@@ -24,6 +24,22 @@ def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
 
 def divide_up(value: Any, divisor: Any) -> Int32:
     return divide(value + (divisor - 1), divisor)[0]
+
+
+class Divisor(NamedTuple):
+    """Divides values below 2**19 in three instructions."""
+
+    value: Int32
+    inverse: Int32  # 2**31 over the value, and a little more
+
+    def divide(self, value: Int32) -> tuple[Int32, Int32]:
+        quotient = ptx("mul.hi.u32 out0, in0, in1;", 2 * value, self.inverse, returns=(Int32,))
+        return quotient, value - quotient * self.value
+
+
+def divisor(value: Int32) -> Divisor:
+    inverse = multiply_add(cute.arch.rcp_approx(Float32(value)), 2.0**31 + 2.0**10, 1.0)
+    return Divisor(value, ptx("cvt.rzi.u32.f32 out0, in0;", inverse, returns=(Int32,)))
 
 
 def pack(dtype: str, low: Float32, high: Float32) -> Int32:

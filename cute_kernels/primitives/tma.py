@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from cutlass import Boolean, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
+from cute_kernels.primitives.memory import EVICT_FIRST, EVICT_NORMAL
 from cute_kernels.primitives.ptx import ptx
 from cute_kernels.primitives.scalar import select
 
-_EVICT_NORMAL = 0x1000000000000000  # the values that `createpolicy` gives
-_EVICT_FIRST = 0x12F0000000000000
-
 
 def l2_policy(read_once: Boolean) -> Int64:
-    return select(read_once, Int64(_EVICT_FIRST), _EVICT_NORMAL)
+    return select(read_once, Int64(EVICT_FIRST), EVICT_NORMAL)
+
+
+def _address_of(tensor_map: TensorMap) -> Int64:
+    return Int64(tensor_map.get_ptr().toint())
 
 
 def prefetch_map(tensor_map: TensorMap) -> None:
-    ptx("prefetch.tensormap [in0];", tensor_map.get_ptr().toint())
+    ptx("prefetch.tensormap [in0];", _address_of(tensor_map))
 
 
 def load_box(
@@ -25,14 +27,14 @@ def load_box(
     tensor_map: TensorMap,
     coordinates: Sequence[Int32 | int],
     barrier: cute.Pointer,
-    policy: Int64 | int = _EVICT_NORMAL,
+    policy: Int64 | int = EVICT_NORMAL,
 ) -> None:
     """Starts loading one box. Elements outside the tensor arrive as zeros, and count as bytes."""
     at = ", ".join(f"in{4 + i}" for i in range(len(coordinates)))
     ptx(
         f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         f".L2::cache_hint [in0], [in1, {{{at}}}], [in2], in3;",
-        target, tensor_map.get_ptr().toint(), barrier.toint(), Int64(policy), *map(Int32, coordinates),
+        target, _address_of(tensor_map), barrier.toint(), Int64(policy), *map(Int32, coordinates),
     )  # fmt: skip
 
 
@@ -46,7 +48,7 @@ def store_box(source: Int32, tensor_map: TensorMap, origin: tuple[Int32, Int32])
     """Starts storing one box, without its elements that are outside the matrix."""
     ptx(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [in1, {in2, in3}], [in0];",
-        source, tensor_map.get_ptr().toint(), *origin,
+        source, _address_of(tensor_map), *origin,
     )  # fmt: skip
 
 

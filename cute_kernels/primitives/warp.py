@@ -19,6 +19,11 @@ def pinned(value: Int32) -> Int32:
     return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
 
 
+def meet(threads: int) -> None:
+    """A barrier that warps may reach in different branches."""
+    ptx(f"barrier.sync 1, {threads};")
+
+
 def count_lanes(condition: Boolean) -> Int32:
     return cute.arch.popc(cute.arch.vote_ballot_sync(condition))
 

@@ -1,6 +1,7 @@
 """Chooses each token's experts and their weights."""
 
 import math
+from collections.abc import Callable
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -11,7 +12,7 @@ from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, select
 from cute_kernels.primitives.warp import reduce_int, sum_float, warp_index
-from cute_kernels.specs.routing import RouteParams, RouteSpec, RoutingRule, SortParams
+from cute_kernels.specs.routing import RouteParams, RouteSpec, RoutingRule
 
 
 def _keep_best_groups(rule: RoutingRule, keys: list[Int32]) -> list[Int32]:
@@ -27,8 +28,8 @@ def _keep_best_groups(rule: RoutingRule, keys: list[Int32]) -> list[Int32]:
     return [select((kept >> (g & 31)) & 1 == 1, key, EXCLUDED) for g, key in zip(group_of, keys, strict=True)]
 
 
-def _choose(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) -> tuple[Int32, Float32]:
-    """Lane j, below top_k, gets the token's j-th expert and its weight."""
+def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Callable[[], Float32]]:
+    """Lane j, below top_k, gets the token's j-th expert and a way to its weight."""
     lane = cute.arch.lane_idx()
     row = global_array(p.logits, rule.logits_dtype) + Int64(token) * p.logits_token_stride
 
@@ -51,17 +52,19 @@ def _choose(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) -> tup
         keys = _keep_best_groups(rule, keys)
 
     expert = top_k(keys, rule.top_k)
-    weight = select(lane < rule.top_k, score(logit(expert)), 0.0)
-    if rule.renormalize:
-        weight /= sum_float(weight) + 1e-20
-    return expert, weight * p.scale
+
+    def weigh() -> Float32:
+        weight = select(lane < rule.top_k, score(logit(expert)), 0.0)
+        return (weight / (sum_float(weight) + 1e-20) if rule.renormalize else weight) * p.scale
+
+    return expert, weigh
 
 
 @cute.jit
-def route_token(rule: RoutingRule, p: RouteParams | SortParams, token: Int32) -> None:
+def route_token(rule: RoutingRule, p: RouteParams, token: Int32) -> None:
     """One warp writes the token's int32 ids and fp32 weights, best first."""
-    expert, weight = _choose(rule, p, token)
-    lane = cute.arch.lane_idx()
+    expert, weigh = choose(rule, p, token)
+    lane, weight = cute.arch.lane_idx(), weigh()
     if lane < rule.top_k:
         global_array(p.ids, Int32)[token * rule.top_k + lane] = expert
         global_array(p.weights, Float32)[token * rule.top_k + lane] = weight

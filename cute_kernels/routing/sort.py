@@ -12,30 +12,11 @@ from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import lanes_with_same, reduce_int, sum_of_lower_lanes, warp_index
+from cute_kernels.routing.choices import bin_of_slot, weight_pointer
 from cute_kernels.routing.route import route_token
 from cute_kernels.rows.quantize import quantize_rows
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.routing import SortParams, SortSpec
-
-
-@cute.jit
-def _bin_of(spec: SortSpec, p: SortParams, slot: Int32) -> Int32:
-    token, choice = divide(slot, spec.top_k)
-    at = Int64(token) * p.ids_token_stride + Int64(choice) * p.ids_choice_stride
-    expert = global_array(p.ids, spec.ids_dtype)[at]
-    served = (expert >= 0) & (expert < spec.experts)
-    if cutlass.const_expr(spec.live_tokens_dtype is not None):
-        served &= token < global_array(p.live_tokens, spec.live_tokens_dtype)[0]
-    if cutlass.const_expr(spec.map_dtype is not None):
-        expert = global_array(p.expert_map, spec.map_dtype)[select(served, Int32(expert), 0)]
-        served &= (expert >= 0) & (expert < spec.local_experts)
-    return select(served, Int32(expert), spec.local_experts)
-
-
-def _weight_pointer(spec: SortSpec, p: SortParams, slot: Int32) -> cute.Pointer:
-    token, choice = divide(slot, spec.top_k)
-    at = Int64(token) * p.weights_token_stride + Int64(choice) * p.weights_choice_stride
-    return global_array(p.weights, spec.weights_dtype) + at
 
 
 def _block_count(spec: SortSpec, cursors: cute.Pointer, bin_: Int32) -> Int32:
@@ -93,17 +74,17 @@ def _place(spec: SortSpec, p: SortParams, cursors: cute.Pointer, first: Int32, e
     for start in range(first, end, 32):
         slot = cutlass.min(start + lane, end - 1)
         real = start + lane < end
-        bin_ = _bin_of(spec, p, slot)
-        weight = Float32(_weight_pointer(spec, p, slot)[0])
+        bin_ = bin_of_slot(spec.choices, p.choices, slot)
+        weight = Float32(weight_pointer(spec.choices, p.choices, slot)[0])
         peers = lanes_with_same(select(real, bin_, -1))
         row = cursors[bin_] + cute.arch.popc(peers & ((Int32(1) << lane) - 1))
         cute.arch.sync_warp()
         if real:
             if peers & (Int32(-2) << lane) == 0:  # the last of its bin
                 cursors[bin_] = row + 1
-            global_array(p.token_of_row, Int32)[row] = divide(slot, spec.top_k)[0]
+            global_array(p.token_of_row, Int32)[row] = divide(slot, spec.choices.top_k)[0]
             global_array(p.weight_of_row, Float32)[row] = weight
-            global_array(p.row_of_slot, Int32)[slot] = select(bin_ < spec.local_experts, row, -1)
+            global_array(p.row_of_slot, Int32)[slot] = select(bin_ < spec.choices.local_experts, row, -1)
         cute.arch.sync_warp()
 
 
@@ -117,20 +98,20 @@ def _sort_block(spec: SortSpec, p: SortParams) -> None:
     cute.arch.sync_warp()
 
     first_token = block * p.block_tokens
-    tokens = cutlass.min(p.block_tokens, p.tokens - first_token)
-    span = 32 * divide_up(tokens * spec.top_k, spec.threads)
-    first = first_token * spec.top_k + warp * span
-    end = cutlass.min(first + span, (first_token + tokens) * spec.top_k)
+    tokens = cutlass.min(p.block_tokens, p.choices.route.tokens - first_token)
+    span = 32 * divide_up(tokens * spec.choices.top_k, spec.threads)
+    first = first_token * spec.choices.top_k + warp * span
+    end = cutlass.min(first + span, (first_token + tokens) * spec.choices.top_k)
     cute.arch.griddepcontrol_wait()
 
-    if cutlass.const_expr(spec.rule is not None):
+    if cutlass.const_expr(spec.choices.rule is not None):
         for token in range(first_token + warp, first_token + tokens, spec.warps):
-            route_token(spec.rule, p, token)
+            route_token(spec.choices.rule, p.choices.route, token)
         cute.arch.sync_threads()
 
     for slot in range(first + cute.arch.lane_idx(), end, 32):
-        memory.prefetch(_weight_pointer(spec, p, slot).toint())
-        memory.count_shared(Int32(own_cursors.toint()) + 4 * _bin_of(spec, p, slot))
+        memory.prefetch(weight_pointer(spec.choices, p.choices, slot).toint())
+        memory.count_shared(Int32(own_cursors.toint()) + 4 * bin_of_slot(spec.choices, p.choices, slot))
     cute.arch.sync_threads()
 
     if cutlass.const_expr(spec.phase == "count"):
@@ -155,4 +136,4 @@ def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
     else:
         cute.arch.griddepcontrol_wait()
         warps = (cute.arch.grid_dim()[0] - p.blocks) * spec.warps
-        quantize_rows(spec.quantize, p, spare * spec.warps + warp_index(), warps)
+        quantize_rows(spec.quantize, p.quantize, spare * spec.warps + warp_index(), warps)

@@ -1,35 +1,39 @@
 """Quantises rows to 8 bits, in a launch of its own or in spare blocks of the sort's."""
 
-import functools
-
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode
-from cute_kernels.numerics.vectors import larger, largest_magnitude, widen
+from cute_kernels.numerics.vectors import larger, largest_packed, widen
 from cute_kernels.primitives.memory import Vector, global_array, load_vector, store_pair
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float, warp_index
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.quantize import BLOCK, CHUNK, QuantizeParams, QuantizeSpec
+from cute_kernels.specs.quantize import BLOCK, CHUNK, Codes, QuantizeParams, QuantizeSpec
 
 _SPAN = 32 * VECTOR  # a vector for each lane
 
 
-def _load_chunk(p: QuantizeParams, row: Int32, chunk: Int32) -> list[Vector]:
+def _load_chunk(row: Int64, columns: Int32, chunk: Int32) -> list[Vector]:
     first = chunk * CHUNK + cute.arch.lane_idx() * VECTOR
-    address = p.x + Int64(row) * p.x_pitch + Int64(2 * first)
-    return [load_vector(address + 2 * i, first + i < p.columns) for i in range(0, CHUNK, _SPAN)]
+    return [load_vector(row + Int64(2 * first) + 2 * i, first + i < columns) for i in range(0, CHUNK, _SPAN)]
 
 
 def _scales_of(p: QuantizeParams, row: Int32) -> cute.Pointer:
     return global_array(p.scales, Float32) + Int64(row) * p.scale_row_stride
 
 
-def _chunk_peak(spec: QuantizeSpec, p: QuantizeParams, row: Int32, chunk: Int32) -> Float32:
-    peaks = [largest_magnitude(widen(spec.dtype, words)) for words in _load_chunk(p, row, chunk)]
-    return functools.reduce(larger, peaks)
+@cute.jit
+def token_scale(dtype: str, codes: Codes, row: Int64, columns: Int32) -> Float32:
+    """Called by a whole warp, with the address of the row."""
+    peak = Float32(0.0)
+    for chunk in cutlass.range(divide_up(columns, CHUNK), unroll=1):
+        peak = larger(
+            peak,
+            largest_packed(dtype, [word for words in _load_chunk(row, columns, chunk) for word in words]),
+        )
+    return dynamic_scale(codes, reduce_float(larger, peak))
 
 
 @cute.jit
@@ -38,10 +42,7 @@ def _row_scale(spec: QuantizeSpec, p: QuantizeParams, row: Int32, part: Int32) -
     if cutlass.const_expr(spec.coding.scope == "static"):
         scale = global_array(p.scales, Float32)[0]
     elif cutlass.const_expr(spec.coding.scope == "token"):
-        peak = Float32(0.0)
-        for chunk in cutlass.range(divide_up(p.columns, CHUNK), unroll=1):
-            peak = larger(peak, _chunk_peak(spec, p, row, chunk))
-        scale = dynamic_scale(spec.coding.codes, reduce_float(larger, peak))
+        scale = token_scale(spec.dtype, spec.coding.codes, p.x + Int64(row) * p.x_pitch, p.columns)
         if (part == 0) & (cute.arch.lane_idx() == 0):
             _scales_of(p, row)[0] = scale
     return scale
@@ -69,7 +70,7 @@ def quantize_rows(spec: QuantizeSpec, p: QuantizeParams, first_warp: Int32, warp
         row, part = divide(item, p.parts)
         scale = _row_scale(spec, p, row, part)
         for chunk in cutlass.range(part, divide_up(p.columns, CHUNK), p.parts, unroll=1):
-            vectors = _load_chunk(p, row, chunk)
+            vectors = _load_chunk(p.x + Int64(row) * p.x_pitch, p.columns, chunk)
             for i in cutlass.range_constexpr(len(vectors)):
                 if chunk * CHUNK + i * _SPAN < p.columns:
                     _store_span(spec, p, row, chunk * CHUNK + i * _SPAN, vectors[i], scale)

@@ -1,13 +1,14 @@
 """The contract between a kernel and the code that compiles and launches it."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Protocol, get_type_hints
 
 ARCHITECTURES = ("sm_90a", "sm_100a")
 VECTOR = 8  # 16-bit elements in one 16-byte access
 
-# A kernel's parameters are a NamedTuple of these. Its fields hold DSL values on the device, and
-# numbers or symbolic addresses in a plan. The tag is the field's `struct` code.
+# A kernel's parameters are a NamedTuple of these, or of more such tuples. Its fields hold DSL values on
+# the device, and numbers or symbolic addresses in a plan. The tag is the field's `struct` code.
 Address = Annotated[Any, "q"]
 Long = Annotated[Any, "q"]
 Int = Annotated[Any, "i"]
@@ -48,10 +49,25 @@ class PortableSpec:
         return 0
 
 
+def make_params(params: type, value_of: Callable[[str], Any]) -> Any:
+    """Gives each field a value, from its `struct` code."""
+    hints = get_type_hints(params, include_extras=True).values()
+    return params(
+        *(
+            value_of(*h.__metadata__) if hasattr(h, "__metadata__") else make_params(h, value_of)
+            for h in hints
+        )
+    )
+
+
+def flatten(params: tuple[Any, ...]) -> list[Any]:
+    """The values, in the order in which the kernel takes them."""
+    return [leaf for field in params for leaf in (flatten(field) if isinstance(field, tuple) else [field])]
+
+
 @functools.cache
 def param_codes(params: type) -> list[str]:
-    """The `struct` code of each field of a parameter tuple."""
-    return [hint.__metadata__[0] for hint in get_type_hints(params, include_extras=True).values()]
+    return flatten(make_params(params, str))
 
 
 def ceil_div(value: Any, step: Any) -> Any:

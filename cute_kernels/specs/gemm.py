@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long
-from cute_kernels.specs.quantize import BLOCK, Codes, Coding
+from cute_kernels.specs.product import ProductSpec
+from cute_kernels.specs.quantize import BLOCK, Coding
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
 SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
 
 WARPGROUP = 128
@@ -78,22 +78,6 @@ class Tile:
         return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}"
 
 
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    gate: Literal["first", "second"] | None  # which of a pair of weight rows is the gate
-    clamped: bool
-
-
-@dataclass(frozen=True)
-class Quant:
-    """Both operands are 8-bit codes."""
-
-    codes: Codes
-    block_dtype: Literal["float32", "ue8m0"] | None = None  # of the weights' scales, if they are by block
-    smooth: bool = False  # each output column has a factor
-
-
 class GemmParams(NamedTuple):
     """Pitches count bytes, and strides elements. The tensor maps are the weights', input's and output's."""
 
@@ -112,16 +96,16 @@ class GemmParams(NamedTuple):
     rows: Int
     columns: Int  # of the output
     depth: Int  # K
-    band: Int  # token tiles that sweep an expert's weights together
     limit: Float
-    counter: Address  # if not 0, an int32 that starts as 0, with which blocks claim their tiles
+    band: Int = 0  # token tiles that sweep an expert's weights together
+    counter: Address = 0  # if not 0, an int32 that starts as 0, with which blocks claim their tiles
     x_scales: Address = 0
     x_scale_row_stride: Long = 0
     x_scale_block_stride: Long = 0
     weight_scales: Address = 0
-    scale_expert_stride: Long = 0
-    scale_row_stride: Long = 0
-    scale_block_stride: Long = 0
+    scale_expert_stride: Int = 0
+    scale_row_stride: Int = 0
+    scale_block_stride: Int = 0
     scale_column_step: Int = 0  # rows of scales from one column to the next, before division into blocks
     scale_pair_step: Int = 0
     smooth: Address = 0
@@ -143,9 +127,9 @@ class SharedLayout(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True)
-class GemmSpec:
-    """out[row] = epilogue(weights[expert] @ x[row]), for rows that are grouped by expert.
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec(ProductSpec):
+    """For rows that are grouped by expert.
 
     Sizes are run-time parameters, so one cubin serves every model.
     """
@@ -156,28 +140,14 @@ class GemmSpec:
     architectures: ClassVar[tuple[str, ...]] = ("sm_90a",)
 
     tile: Tile
-    dtype: str
     expert_capacity: int  # entries in the scheduler's table: a multiple of 32
-    gather: bool = False  # a row's input is x[token_of_row[row]]
-    scatter: bool = False  # its output is out[token_of_row[row]]; skipped rows become zero
-    activation: Activation | None = None
-    bias_dtype: str | None = None
-    weighting: Literal["before_bias", "after_bias"] | None = None
+    scatter: bool = False  # a row's output is out[token_of_row[row]]; skipped rows become zero
     # Only x comes from the previous launch, so weights can stream while that is still running.
     early_weights: bool = False
-    quant: Quant | None = None
     coding: Coding | None = None  # of the output, after it is rounded to `dtype`
     # A tokenwise tile's output leaves by TMA while the next is multiplied. That costs a stage.
     stores_boxes: bool = False
     scale_span: int = BLOCK  # of a tokenwise tile's channels, so many have one block scale for each half
-
-    @property
-    def block_scaled(self) -> bool:
-        return self.quant is not None and self.quant.block_dtype is not None
-
-    @property
-    def ue8m0(self) -> bool:
-        return self.quant is not None and self.quant.block_dtype == "ue8m0"
 
     @property
     def scales_at_end(self) -> bool:
@@ -248,10 +218,6 @@ class GemmSpec:
         return self.tile.channels // self.mmas if self.tokenwise else self.tile.tokens
 
     @property
-    def gated(self) -> bool:
-        return self.activation is not None and self.activation.gate is not None
-
-    @property
     def tile_columns(self) -> int:
         """Output columns of a tile."""
         return self.tile.channels // (2 if self.gated else 1)
@@ -293,16 +259,6 @@ class GemmSpec:
     def panels(self) -> int:
         """That a tokenwise warp stages together."""
         return 2 * self.tile_columns // SLICE_BYTES if self.stores_boxes else 1
-
-    @property
-    def token_terms(self) -> list[str]:
-        """What the epilogue needs to know of each token."""
-        return ["weight"] * (self.weighting is not None) + ["scale"] * self.scales_at_end
-
-    @property
-    def channel_terms(self) -> list[str]:
-        smooth = self.quant is not None and self.quant.smooth
-        return ["scale"] * self.scales_at_end + ["bias"] * bool(self.bias_dtype) + ["smoothing"] * smooth
 
     @property
     def terms_bytes(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long, PortableSpec
-from cute_kernels.specs.quantize import QuantizeSpec
+from cute_kernels.specs.quantize import QuantizeParams, QuantizeSpec
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32  # a lane for each choice
@@ -49,26 +49,34 @@ class RouteSpec(PortableSpec):
     rule: RoutingRule
 
 
-class SortParams(NamedTuple):
-    """A slot is one of a token's choices: `token * top_k + choice`. A row is its sorted position.
+@dataclass(frozen=True)
+class Choices:
+    """Where each token's experts come from, and which of them this GPU serves."""
 
-    The fields up to `scale` are those of `RouteParams`, and those from `x` are `QuantizeParams`.
-    """
+    experts: int
+    local_experts: int
+    top_k: int
+    ids_dtype: str
+    weights_dtype: str
+    map_dtype: str | None
+    live_tokens_dtype: str | None
+    rule: RoutingRule | None  # if given, the choices are first made from logits
 
-    tokens: Int
-    ids: Address
-    weights: Address
-    logits: Address
-    logits_token_stride: Long
-    logits_expert_stride: Long
-    bias: Address
-    scale: Float
+
+class ChoiceParams(NamedTuple):
+    """A slot is one of a token's choices: `token * top_k + choice`. A row is its sorted position."""
+
+    route: RouteParams
     ids_token_stride: Long
     ids_choice_stride: Long
     weights_token_stride: Long
     weights_choice_stride: Long
     expert_map: Address  # [experts]: the local id of each expert
     live_tokens: Address  # one integer: later tokens go to no expert
+
+
+class SortParams(NamedTuple):
+    choices: ChoiceParams
     block_tokens: Int
     histograms: Address  # int32 [blocks, bins], from the "count" phase to the "place" phase
     offsets: Address  # int32 [bins]: each bin's first row
@@ -77,16 +85,7 @@ class SortParams(NamedTuple):
     row_of_slot: Address  # int32 [slots], -1 if the slot is skipped
     counters: Address  # if not 0, an int64 to zero
     blocks: Int  # that sort. Any others quantise.
-    x: Address
-    x_pitch: Long
-    rows: Int
-    live_rows: Address
-    columns: Int
-    parts: Int
-    codes: Address
-    scales: Address
-    scale_row_stride: Long
-    scale_block_stride: Long
+    quantize: QuantizeParams
 
 
 @dataclass(frozen=True)
@@ -99,20 +98,13 @@ class SortSpec(PortableSpec):
     threads = 32 * warps
 
     phase: Literal["whole", "count", "place"]
-    experts: int
-    local_experts: int
-    top_k: int
-    ids_dtype: str
-    weights_dtype: str
-    map_dtype: str | None
-    live_tokens_dtype: str | None
-    rule: RoutingRule | None  # if given, each block first routes its tokens
+    choices: Choices
     quantize: QuantizeSpec | None = None
 
     @property
     def bins(self) -> int:
         """One for each local expert, and a last one for skipped slots."""
-        return self.local_experts + 1
+        return self.choices.local_experts + 1
 
     @property
     def shared_bytes(self) -> int:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from cute_kernels.specs.base import ceil_div
+from cute_kernels.specs.decode import HINT_BYTES, HINTS
 from cute_kernels.specs.quantize import BLOCK
 from launch.planning import routing
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source
 from launch.planning.codes import Coded, given_codes
+from launch.planning.decode import Decode, can_decode
 from launch.planning.gemms import Gemms
 from launch.planning.operand import HALVES, Operands, dtype_name
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
@@ -72,19 +75,27 @@ def plan_layer(
 
     plan, sizes = Plan(), {"T": tokens, "H": hidden}
     given, shared = _input(plan, operands, options, "x", sizes), shared_rows(plan, operands, sizes, dtype)
-    offsets = plan.scratch(4 * (shape.local_experts + 1))
-    order = Sorted(rows, offsets, *map(plan.scratch, [4 * rows, 4 * rows, 4 * rows, 8]))
-    gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
-    encoded, quantization = gemms.encode("x", given, tokens)
-    routing.add_sort(plan, operands, shape, router, order, beside=quantization)
-    h = gemms.add_first_into_scratch(tactic.gemm1, encoded)
+    order = Sorted(rows, *map(plan.scratch, [4 * (shape.local_experts + 1), 4 * rows, 4 * rows, 4 * rows, 8]))
+    if tactic.decode and can_decode(shape, tokens):
+        choices = routing.plan_choices(plan, operands, shape, router, tokens)
+        decode = Decode(plan, gpu, operands, options, order, dtype_name(dtype), *choices)
+        h = decode.add_first(given)
+        into_scratch, and_sum = (
+            partial(decode.add_second_into_scratch, h),
+            partial(decode.add_second_and_sum, h),
+        )
+    else:
+        gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
+        encoded, quantization = gemms.encode("x", given, tokens)
+        routing.add_sort(plan, operands, shape, router, order, beside=quantization)
+        encoded = gemms.add_first_into_scratch(tactic.gemm1, encoded)
+        into_scratch = partial(gemms.add_second_into_scratch, tactic.gemm2, encoded)
+        and_sum = partial(gemms.add_second_and_sum, tactic.gemm2, top_k, encoded)
     if tail is None:
         with writable(plan, operands, sizes, dtype) as out:
-            gemms.add_second_and_sum(tactic.gemm2, top_k, h, shared, out)
+            and_sum(shared, out)
     else:
-        source = sorted_source(
-            gemms.add_second_into_scratch(tactic.gemm2, h), order.row_of_slot, top_k, shared
-        )
+        source = sorted_source(into_scratch(), order.row_of_slot, top_k, shared)
         add_allreduce(plan, gpu, operands, tail, *source, sizes, dtype)
     _check_workspace(plan, operands)
     if tokens == 0:
@@ -102,7 +113,7 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
     for size in [
         8,
         4 * bins,
-        4 * bins * blocks,
+        max(4 * bins * blocks, HINTS * HINT_BYTES),
         *[4 * rows] * 5,
         2 * rows * shape.intermediate,
         2 * rows * shape.hidden,
@@ -136,10 +147,8 @@ def _given_order(operands: Operands, options: ExpertOptions, matrix: str) -> tup
     if "row_of_slot" not in operands:
         rows = routing.count_slots(math.prod(operands[matrix].shape[:1]), 1)
         return Sorted(rows, Ref("offsets")), shape._replace(experts=shape.local_experts), rows
-    slots = operands["row_of_slot"].expect({"T": None, "top_k": None}, [torch.int32]).expect_dense_last()
+    slots = operands["row_of_slot"].expect({"T": None, "top_k": None}, [torch.int32]).expect_contiguous()
     tokens, top_k = slots.shape
-    if tokens > 1 and slots.strides[0] != top_k:
-        raise ValueError(f"row_of_slot has strides {list(slots.strides)}; it must be contiguous")
     rows = routing.count_slots(tokens, top_k)
     operands["token_of_row"].expect({"T * top_k": rows}, [torch.int32]).expect_dense_last()
     operands["weight_of_row"].expect({"T * top_k": rows}, [torch.float32]).expect_dense_last()

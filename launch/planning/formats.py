@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.gemm import Quant
+from cute_kernels.specs.product import Quant
 from cute_kernels.specs.quantize import BLOCK, Codes, Coding
-from launch.planning.operand import Operand, Operands, expect_scalar
+from launch.planning.operand import INT32_LIMIT, Operand, Operands, expect_scalar
 
 
 class Format(NamedTuple):
@@ -63,6 +63,13 @@ def _expect_one_of(scale: Operand, shapes: Sequence[Mapping[str, int]], dtypes: 
 def scale_layout(form: Format, w: Operand, scale: Operand, pairs: tuple[int, int] | None) -> ScaleLayout:
     """Checks a matrix's scales. `pairs` are the rows from one column, and from one half, to the next."""
     (experts, rows, depth), steps = w.shape, pairs or (1, 0)
+    if (
+        sum(max(1, size - 1) * stride for size, stride in zip(scale.shape, scale.strides, strict=True))
+        >= INT32_LIMIT
+    ):
+        raise ValueError(
+            f"{scale.name} has strides {list(scale.strides)}; it must span fewer than 2**31 elements"
+        )
     if form.sharing == "tensor":
         halves = [{"E": experts, "halves": count} for count in ([2, 1] if pairs else [1])]
         _expect_one_of(scale, [{"E": experts}, *halves], [torch.float32])

@@ -47,6 +47,12 @@ class Operand(NamedTuple):
             )
         return self
 
+    def expect_contiguous(self) -> "Operand":
+        """Of a matrix."""
+        if self.shape[0] > 1 and self.strides[0] != self.shape[1]:
+            raise ValueError(f"{self.name} has strides {list(self.strides)}; it must be contiguous")
+        return self.expect_dense_last()
+
     def expect_aligned(self) -> "Operand":
         """Every row starts on a multiple of 16 bytes."""
         outer = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]

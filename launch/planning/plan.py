@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_kernels.specs.base import KernelSpec, round_up
+from cute_kernels.specs.base import KernelSpec, flatten, round_up
 from launch.planning.operand import Operands
 
 WORKSPACE = "workspace"
 _ALIGNMENT = 256
 
 
-class Ref(NamedTuple):
+@dataclass(frozen=True)
+class Ref:
     """An address: so many bytes into one of the call's tensors."""
 
     tensor: str
@@ -49,6 +50,10 @@ class Launch(NamedTuple):
     maps: tuple[TensorMap, ...] = ()
     overlap: bool = True  # it may start before the previous launch has ended
     cluster: int = 1
+
+    @property
+    def values(self) -> list[Any]:
+        return flatten(self.params)
 
 
 @dataclass

@@ -13,6 +13,8 @@ from cute_kernels.specs.routing import (
     MAX_GROUPS,
     MAX_TOP_K,
     SCORINGS,
+    ChoiceParams,
+    Choices,
     RouteParams,
     RouteSpec,
     RoutingRule,
@@ -141,37 +143,30 @@ def sort_blocks(tokens: int, top_k: int, routes: bool) -> int:
     return 1 if slots <= _ONE_BLOCK_SLOTS else min(_MAX_SORT_BLOCKS, ceil_div(slots, _BLOCK_SLOTS))
 
 
-def add_sort(
-    plan: Plan,
-    operands: Operands,
-    shape: LayerShape,
-    router: RouterOptions | None,
-    result: Sorted,
-    beside: Quantization | None = None,
-) -> None:
-    """Sorts the given choices or, with a router, first makes them from the logits.
+def _chosen_ids(operands: Operands, tokens: int, top_k: int) -> Ref | None:
+    if "out_ids" not in operands:
+        return None
+    operands["out_ids"].expect({"T": tokens, "top_k": top_k}, [torch.int32]).expect_contiguous()
+    return Ref("out_ids")
 
-    The first launch also does the work `beside`.
-    """
-    tokens, top_k = result.rows // shape.top_k, shape.top_k
+
+def plan_choices(
+    plan: Plan, operands: Operands, shape: LayerShape, router: RouterOptions | None, tokens: int
+) -> tuple[Choices, ChoiceParams]:
+    """The given ones or, with a router, those that will be made from the logits."""
+    top_k, slots = shape.top_k, tokens * shape.top_k
     if router is None:
         rule, ids, weights = None, operands["topk_ids"], operands["topk_weights"]
         choices = RouteParams(tokens, Ref(ids.name), Ref(weights.name))
         dtypes, strides = (ids.dtype_name, weights.dtype_name), (*ids.strides, *weights.strides)
     else:
         rule = check_logits(operands, router, tokens, shape.experts)
-        choices = _route_params(
-            operands, router, plan.scratch(4 * result.rows), plan.scratch(4 * result.rows)
-        )
+        chosen = _chosen_ids(operands, tokens, top_k) or plan.scratch(4 * slots)
+        choices = _route_params(operands, router, chosen, plan.scratch(4 * slots))
         dtypes, strides = ("int32", "float32"), (top_k, 1, top_k, 1)
     if "num_tokens" in operands:
         expect_scalar(operands["num_tokens"], INTEGERS)
-
-    most_blocks = sort_blocks(tokens, top_k, rule is not None)
-    block_tokens = max(1, ceil_div(tokens, most_blocks))
-    blocks = max(1, ceil_div(tokens, block_tokens))
-    spec = SortSpec(
-        phase="whole",
+    spec = Choices(
         experts=shape.experts,
         local_experts=shape.local_experts,
         top_k=top_k,
@@ -181,14 +176,27 @@ def add_sort(
         live_tokens_dtype=optional_dtype(operands, "num_tokens"),
         rule=rule,
     )
+    sides = [optional_ref(operands, name) for name in ["expert_map", "num_tokens"]]
+    return spec, ChoiceParams._make([choices, *strides, *sides])
+
+
+def add_sort(
+    plan: Plan,
+    operands: Operands,
+    shape: LayerShape,
+    router: RouterOptions | None,
+    result: Sorted,
+    beside: Quantization | None = None,
+) -> None:
+    """Sorts the choices. The first launch also does the work `beside`."""
+    tokens = result.rows // shape.top_k
+    choices, choice_params = plan_choices(plan, operands, shape, router, tokens)
+    most_blocks = sort_blocks(tokens, shape.top_k, router is not None)
+    block_tokens = max(1, ceil_div(tokens, most_blocks))
+    blocks = max(1, ceil_div(tokens, block_tokens))
+    spec = SortSpec("whole", choices)
     params = SortParams(
-        **choices._asdict(),
-        ids_token_stride=strides[0],
-        ids_choice_stride=strides[1],
-        weights_token_stride=strides[2],
-        weights_choice_stride=strides[3],
-        expert_map=optional_ref(operands, "expert_map"),
-        live_tokens=optional_ref(operands, "num_tokens"),
+        choices=choice_params,
         block_tokens=block_tokens,
         histograms=plan.scratch(4 * most_blocks * spec.bins),
         offsets=result.offsets,
@@ -197,14 +205,11 @@ def add_sort(
         row_of_slot=result.row_of_slot,
         counters=result.counters or 0,
         blocks=blocks,
-        **(beside.params if beside else QuantizeParams())._asdict(),
+        quantize=beside.params if beside else QuantizeParams(),
     )
     phases = [spec]
     if blocks > 1:
-        phases = [
-            dataclasses.replace(spec, phase="count"),
-            dataclasses.replace(spec, phase="place", rule=None),
-        ]
+        phases = [SortSpec("count", choices), SortSpec("place", dataclasses.replace(choices, rule=None))]
     first, *rest = (Launch(phase, blocks, params) for phase in phases)
     if beside:
         spare = ceil_div(beside.warps, spec.warps)

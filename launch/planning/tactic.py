@@ -14,17 +14,24 @@ STATIC = "_static"  # ends a layer's dtype if h has a static scale, which saves 
 
 @dataclass(frozen=True, kw_only=True)
 class Tactic:
-    """How a layer is run. It changes the speed, and not the function computed."""
+    """How a layer is run. It changes the speed, and not the function computed.
+
+    Args:
+        gemm1, gemm2: The tiles of the grouped GEMMs.
+        decode: A layer with up to 256 choices runs as the decode kernels, which need no tiles.
+    """
 
     gemm1: Tile
     gemm2: Tile
+    decode: bool = False
 
     def __post_init__(self) -> None:
         expect_type("gemm1", self.gemm1, Tile)
         expect_type("gemm2", self.gemm2, Tile)
+        expect_choice("decode", self.decode, (True, False))
 
     def __str__(self) -> str:
-        return f"{self.gemm1} | {self.gemm2}"
+        return "decode, or " * self.decode + f"{self.gemm1} | {self.gemm2}"
 
 
 class Gpu(NamedTuple):

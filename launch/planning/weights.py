@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import ACTIVATIONS, SLICE, Activation
+from cute_kernels.specs.gemm import SLICE
+from cute_kernels.specs.product import ACTIVATIONS, Activation
 from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
 from launch.planning.formats import CODES_VECTOR, FORMATS, Format, check_scales
 from launch.planning.operand import (

@@ -1,8 +1,9 @@
 """Lists the kernels that a model's calls need, with no GPU, by making the calls dry."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from launch.runtime.dispatch import dry_run
 from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
 
-_TOKENS = (1, 4096)  # the sort takes one launch, and two
+_TOKENS = (1, 2, 4096)  # one token has decode kernels of its own, and the sort takes one launch or two
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -43,7 +44,9 @@ def for_tactics(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
     return specs
 
 
-def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False) -> list[KernelSpec]:
+def for_serving(
+    model: Model, tactics: Iterable[Tactic], presorted: bool = False, normed: bool = False
+) -> list[KernelSpec]:
     """What every call launches, with its side inputs in any of their usual types."""
     experts, router, tactics = model.make_experts("meta"), model.make_router("meta"), list(tactics)
     half, counts = getattr(torch, model.dtype), [None, _empty(1, dtype=torch.int32)]
@@ -54,9 +57,15 @@ def for_serving(model: Model, tactics: Iterable[Tactic], presorted: bool = False
             for integers in [torch.int32, torch.int64]:
                 ids, weights = (_empty(tokens, model.top_k, dtype=dtype) for dtype in (integers, floats))
                 order = sort_by_expert(ids, weights, experts, num_tokens=count)
-                for given in _inputs(x, experts):
-                    fused_moe(given, logits, experts, router, num_tokens=count, tactic=tactics[0])
-                    fused_experts(given, ids, weights, experts, num_tokens=count, tactic=tactics[0])
+                for given, decode, shared in itertools.product(_inputs(x, experts), [False, True], [None, x]):
+                    options: dict[str, Any] = {
+                        "num_tokens": count,
+                        "shared": shared,
+                        "tactic": replace(tactics[0], decode=decode),
+                    }
+                    for norm in [None, Norm()] if normed else [None]:
+                        fused_moe(given, logits, experts, router, norm=norm, **options)
+                        fused_experts(given, ids, weights, experts, norm=norm, **options)
         transposed = _empty(*reversed(x.shape), dtype=half).T
         for tactic in tactics:
             for shared in [None, transposed]:
@@ -78,7 +87,7 @@ def for_allreduce(model: Model, world: int, quant: str | None) -> list[KernelSpe
             fused_moe(x, logits, experts, router, shared=shared, norm=norm)
     exchanges = [None, *(Exchange.named(world, name) for name in STRATEGIES if 1 < world <= MAX_WORLD)]
     return [
-        dataclasses.replace(spec, exchange=exchange, norm=rule)
+        replace(spec, exchange=exchange, norm=rule)
         for spec in specs
         if isinstance(spec, AllreduceSpec)
         for exchange, rule in itertools.product(exchanges, [None, spec.norm])

@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from launch.planning.decode import can_decode
 from launch.planning.operand import expect_integer
 from launch.planning.tactic import Gpu, Tactic
 from launch.profiling import kernels, timer
@@ -89,6 +90,9 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
 
     candidates = {n: [tiles[:_CANDIDATES] for tiles in cost.rank_tiles(gpu, shape, n)] for n in buckets}
     pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]
+    decodes = {n: cost.prefers_decode(shape, n) for n in buckets if can_decode(shape, n)}
+    if decodes:
+        pairs.append(replace(pairs[0], decode=True))
     try:
         _compile(model, list(dict.fromkeys(pairs)), gpu, progress)
     except compiler.CompileError as error:
@@ -105,7 +109,8 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
             try:
                 referee = Referee(worker, torch.cuda.current_device(), model, tokens)
                 ceilings = ceilings or referee.ceilings()
-                tactic, us, model_us = search(referee, *candidates[tokens])
+                firsts, seconds = candidates[tokens]
+                tactic, us, model_us = search(referee, firsts, seconds, decodes.get(tokens))
             except (WorkerError, ProfileError) as error:
                 kept = "the smaller buckets were saved" if results else "nothing was saved"
                 raise ProfileError(f"at {tokens} tokens ({kept}): {error}") from error

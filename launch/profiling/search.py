@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cute_kernels.specs.gemm import Tile
 from launch.planning.tactic import Tactic
@@ -33,19 +33,25 @@ def _working_pair(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Ti
 
 
 def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) -> list[Tactic]:
-    times = referee.race([replace(base, **{gemm: tile}) for tile in tiles], _HEAT_SECONDS)
+    changes: list[dict[str, Any]] = [{gemm: tile} for tile in tiles]
+    times = referee.race([replace(base, **change) for change in changes], _HEAT_SECONDS)
     return sorted(times, key=times.__getitem__)[:2] or [base]
 
 
-def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile]) -> Winner:
-    """`firsts` and `seconds` are the candidates of each GEMM, the most promising first."""
-    times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0])
+def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile], decode: bool | None) -> Winner:
+    """`firsts` and `seconds` are the candidates of each GEMM, the most promising first.
+
+    `decode` is whether the cost model prefers the decode kernels, or None if they cannot run.
+    """
+    times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0], decode=bool(decode))
     if start := _working_pair(referee, firsts, seconds):
         # GEMM1 goes twice: with few tokens, its best tile depends on what GEMM2 can overlap with it.
         by_gemm1 = _best_two(referee, start, "gemm1", firsts)
         by_gemm2 = _best_two(referee, by_gemm1[0], "gemm2", seconds)
         by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", firsts)
         finalists = [replace(first, gemm2=second.gemm2) for first in by_gemm1 for second in by_gemm2]
+        if decode is not None:
+            finalists.append(replace(finalists[0], decode=True))
         times = referee.race([*finalists, start, predicted], _FINAL_SECONDS)
     if not times:
         reasons = "\n".join(f"  {tactic}: {reason}" for tactic, reason in referee.rejected.items())

@@ -168,7 +168,11 @@ def fused_moe(
     router: Router,
     *,
     out: Tensor | None = None,
+    out_ids: Tensor | None = None,
     shared: Tensor | None = None,
     num_tokens: Tensor | None = None,
 ) -> Tensor:
-    return fused_experts(x, *route(logits, router), experts, out=out, shared=shared, num_tokens=num_tokens)
+    ids, weights = route(logits, router)
+    if out_ids is not None:
+        out_ids.copy_(ids)
+    return fused_experts(x, ids, weights, experts, out=out, shared=shared, num_tokens=num_tokens)

@@ -22,19 +22,19 @@ class Frame:
         self._encode = encode
         maps = self._maps = list(dict.fromkeys(m for launch in launches for m in launch.maps))
         self._refs = list(
-            dict.fromkeys(v for launch in launches for v in launch.params if isinstance(v, Ref))
+            dict.fromkeys(v for launch in launches for v in launch.values if isinstance(v, Ref))
         )
         self._tensors = sorted({ref.tensor for ref in [*self._refs, *(m.base for m in maps)]})
         self._pick = operator.itemgetter(*self._tensors)
         self._variable = struct.Struct(f"{TENSOR_MAP_BYTES}s" * len(maps) + "Q" * len(self._refs))
-        constants = sum(len(launch.params) for launch in launches)
+        constants = sum(len(launch.values) for launch in launches)
         self._buffer = ctypes.create_string_buffer(self._variable.size + _CELL * constants)
 
         base, free = ctypes.addressof(self._buffer), self._variable.size
         self.pointers = []  # for each launch, the array that the driver reads its parameters through
         for launch in launches:
             cells = [TENSOR_MAP_BYTES * maps.index(m) for m in launch.maps]
-            for code, value in zip(param_codes(launch.spec.params), launch.params, strict=True):
+            for code, value in zip(param_codes(launch.spec.params), launch.values, strict=True):
                 if isinstance(value, Ref):
                     cells.append(TENSOR_MAP_BYTES * len(maps) + _CELL * self._refs.index(value))
                 else:
@@ -49,8 +49,8 @@ class Frame:
     def pack(self, bases: tuple[int, ...]) -> bytes:
         at = dict(zip(self._tensors, bases, strict=True))
         return self._variable.pack(
-            *[self._encode(layout, at[tensor] + offset) for (tensor, offset), layout in self._maps],
-            *[at[tensor] + offset for tensor, offset in self._refs],
+            *[self._encode(layout, at[ref.tensor] + ref.offset) for ref, layout in self._maps],
+            *[at[ref.tensor] + ref.offset for ref in self._refs],
         )
 
 

@@ -10,29 +10,33 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.gemm import MMA_ROWS, Activation, GemmSpec, Tile
+from cute_kernels.specs.decode import GROUP_ROWS, LONGEST_ROW
+from cute_kernels.specs.gemm import MMA_ROWS, GemmSpec, Tile
+from cute_kernels.specs.product import Activation
+from launch.planning.decode import can_decode
 from launch.planning.tactic import Gpu, LayerShape
 from launch.tuning.load import popularity
 from launch.tuning.space import tiles_for
 
 _LOAD_CLASSES = 16
+_DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
 
 
 class Constants(NamedTuple):
     """Times are in cycles of an SM. These are effective values, and no data sheet's."""
 
-    memory_rate: float = 2950.0  # bytes a cycle, for the whole GPU
-    feed_rate: float = 170.0  # bytes a cycle into one SM
-    gather_cost: float = 4.8  # of a gathered byte, relative to one loaded by TMA
-    latency: float = 260.0  # of a load
-    step_overhead: float = 136.0  # of a stage, for one warpgroup
-    tile_overhead: float = 560.0
-    epilogue_rate: float = 8.5  # sums a cycle, for one warpgroup
-    sharpness: float = 3.1  # of the switch between two limits; infinity would be `max`
-    tail: float = 0.13  # of a tile, lost at the end
-    promotion: float = 0.8  # for each token, to add up 64 channels of FP8's partial sums
-    tokenwise_step: float = 600.0  # of a stage, for one warpgroup
-    tokenwise_rate: float = 16.0  # its epilogue's
+    memory_rate: float = 3600.0  # bytes a cycle, for the whole GPU
+    feed_rate: float = 100.0  # bytes a cycle into one SM
+    gather_cost: float = 3.3  # of a gathered byte, relative to one loaded by TMA
+    latency: float = 45.0  # of a load
+    step_overhead: float = 4.3  # of a stage, for one warpgroup
+    tile_overhead: float = 210.0
+    epilogue_rate: float = 9.1  # sums a cycle, for one warpgroup
+    sharpness: float = 2.8  # of the switch between two limits; infinity would be `max`
+    tail: float = 0.44  # of a tile, lost at the end
+    promotion: float = 1.5  # for each token, to add up 64 channels of FP8's partial sums
+    tokenwise_step: float = 33.0  # of a stage, for one warpgroup
+    tokenwise_rate: float = 31.0  # its epilogue's
 
 
 FITTED = Constants()
@@ -93,6 +97,19 @@ def estimate(
     return time
 
 
+def prefers_decode(shape: LayerShape, tokens: int) -> bool:
+    """The decode kernels start sooner, but stream a little slower, and read a crowded expert again."""
+    element = 1 if shape.format else 2
+    if not can_decode(shape, tokens):
+        return False
+    row_bytes = element * max(shape.hidden, shape.intermediate)
+    group_rows, loads = min(GROUP_ROWS, LONGEST_ROW // row_bytes), list(_expert_loads(shape, tokens))
+    hit = sum(experts for _, experts in loads)
+    reads = sum(experts * ceil_div(rows, group_rows) for rows, experts in loads)
+    lost = (1.08 if shape.format else 1.02) * reads - hit
+    return tokens == 1 or lost * element * shape.hidden * (shape.w13_rows + shape.intermediate) < _DECODE_LEAD
+
+
 @functools.lru_cache(maxsize=1024)
 def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], list[Tile]]:
     """All tiles, fastest first, for GEMM1 and for GEMM2."""
@@ -106,7 +123,7 @@ def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], li
         quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)
         activation = Activation(shape.activation, "first" if shape.gated else None, False) if gather else None
         base = functools.partial(GemmSpec, gather=gather, activation=activation, quant=quant)
-        specs = [base(tile, "bfloat16", 256) for tile in tiles_for(shape)]
+        specs = [base(tile=tile, dtype="bfloat16", expert_capacity=256) for tile in tiles_for(shape)]
         specs.sort(key=lambda spec: (misfit(spec.tile), estimate(gpu, loads, channels, depth, spec)))
         return [spec.tile for spec in specs]
 

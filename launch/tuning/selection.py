@@ -42,7 +42,8 @@ def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
         f"the cost model's pick for {bucket} tokens, since no table has this layer on {gpu.name}; "
         "`python -m launch.profile` measures one"
     )
-    return Choice(Tactic(gemm1=firsts[0], gemm2=seconds[0]), bucket, None, reason)
+    tactic = Tactic(gemm1=firsts[0], gemm2=seconds[0], decode=cost.prefers_decode(shape, bucket))
+    return Choice(tactic, bucket, None, reason)
 
 
 def measured_strategies(gpu: Gpu, shape: AllreduceShape) -> dict[int, str]:

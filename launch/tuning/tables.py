@@ -73,7 +73,7 @@ def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def _layer_tactic(fields: Mapping[str, Any]) -> Tactic:
-    return Tactic(**{name: Tile(**tile) for name, tile in fields.items()})
+    return Tactic(**{**fields, "gemm1": Tile(**fields["gemm1"]), "gemm2": Tile(**fields["gemm2"])})
 
 
 def _parse(document: Any) -> Tables:

@@ -16,6 +16,7 @@ class Listing(NamedTuple):
     stack_bytes: int
     parameter_sizes: list[int]
     reads_block_index: bool
+    has_odd_descriptor: bool  # an illegal instruction, which the assembler can make of a hinted `cp.async`
 
 
 def _nvdisasm():
@@ -44,4 +45,5 @@ def disassemble(cubin):
         stack_bytes=attribute("FRAME_SIZE"),
         parameter_sizes=[(high << 8 | low) >> 2 for _, low, high in records],
         reads_block_index="SR_CTAID.X" in text,
+        has_odd_descriptor=bool(re.search(r"\bdesc\[UR\d*[13579]\]", text)),
     )

@@ -1,5 +1,7 @@
 """Inputs and comparisons for the GPU tests."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ def both(**tile):
 
 
 SMALL = both(tokens=16, channels=64)
+DECODE = dataclasses.replace(SMALL, decode=True)
 TOKENWISE = both(tokens=128, channels=256, schedule="tokenwise")
 FAMILIES = [
     SMALL,

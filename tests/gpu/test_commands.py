@@ -29,7 +29,9 @@ def python(*arguments):
 
 def test_a_profile_is_used_by_the_next_import(profiles):
     model = models.resolve(PRESET)
-    compiler.binaries(kernels.for_tactics(model, [Tactic(gemm1=t, gemm2=t) for t in TILES]), H100.arch)
+    compiler.binaries(
+        kernels.for_tactics(model, [support.DECODE, *(Tactic(gemm1=t, gemm2=t) for t in TILES)]), H100.arch
+    )
     support.stop_if_dry()
     printed = python("-m", "launch.profile", PRESET, "--buckets", "8,96")
     (table,) = profiles.glob("*.json")

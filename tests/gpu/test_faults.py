@@ -8,6 +8,7 @@ import torch
 
 from launch import Experts, Router, fused_experts, fused_moe, reference
 from tests.gpu.support import (
+    DECODE,
     FAMILIES,
     SMALL,
     assert_accurate,
@@ -24,59 +25,76 @@ from tests.gpu.support import (
 )
 
 
-def run_toy(ids, weights, experts, tokens=1):
+@pytest.fixture(params=[SMALL, DECODE], ids=["tiled", "decode"])
+def tactic(request):
+    return request.param
+
+
+def run_toy(tactic, ids, weights, experts, tokens=1):
     ids, weights = (
         torch.tensor(ids, dtype=torch.int32).repeat(tokens, 1),
         torch.tensor(weights).repeat(tokens, 1),
     )
-    return run_poisoned(torch.ones(len(ids), 128).bfloat16(), ids, weights, experts, tactic=SMALL)
+    return run_poisoned(torch.ones(len(ids), 128).bfloat16(), ids, weights, experts, tactic=tactic)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 17, 1024, 1025])
-def test_a_repeated_id_counts_twice(tokens):
-    assert_near(run_toy([[1, 1]], [[0.25, 0.75]], toy_experts(), tokens), 1.4621, rtol=8e-3)
+@pytest.mark.parametrize("tokens", [1, 16, 17, 128, 129, 1024, 1025])
+def test_a_repeated_id_counts_twice(tactic, tokens):
+    assert_near(run_toy(tactic, [[1, 1]], [[0.25, 0.75]], toy_experts(), tokens), 1.4621, rtol=8e-3)
 
 
-def test_ids_out_of_range_are_skipped_whatever_their_weight():
+def test_ids_out_of_range_are_skipped_whatever_their_weight(tactic):
     nan = math.nan
-    actual = run_toy([[0, -1], [-1, -1], [4, 2]], [[0.5, nan], [nan, nan], [nan, 0.5]], toy_experts())
+    actual = run_toy(tactic, [[0, -1], [-1, -1], [4, 2]], [[0.5, nan], [nan, nan], [nan, 0.5]], toy_experts())
     assert_near(actual, [[0.3655], [0.0], [1.0966]], rtol=8e-3)
     assert_near(
-        run_toy([[-1], [0], [4]], [[nan], [0.5], [nan]], toy_experts()), [[0.0], [0.3655], [0.0]], rtol=8e-3
+        run_toy(tactic, [[-1], [0], [4]], [[nan], [0.5], [nan]], toy_experts()),
+        [[0.0], [0.3655], [0.0]],
+        rtol=8e-3,
     )
 
 
 @pytest.mark.parametrize("ids", [[2, 3], [3]])
-def test_tokens_of_other_ranks_give_zero(ids):
+def test_tokens_of_other_ranks_give_zero(tactic, ids):
     experts = toy_experts(count=2, expert_map=torch.tensor([0, 1, -1, -1], dtype=torch.int32))
-    assert_near(run_toy([ids], [[0.5] * len(ids)], experts, tokens=70), 0.0, rtol=0)
+    assert_near(run_toy(tactic, [ids], [[0.5] * len(ids)], experts, tokens=70), 0.0, rtol=0)
 
 
-def test_gate_and_up_are_not_swapped():
+@pytest.mark.parametrize(("ids", "expected"), [([0, -1], 0.3655), ([4, -1], 0.0), ([-1], 0.0), ([4], 0.0)])
+def test_a_lone_tokens_ids_out_of_range_are_skipped(tactic, ids, expected):
+    weights = [0.5 if expert == 0 else math.nan for expert in ids]
+    assert_near(run_toy(tactic, [ids], [weights], toy_experts()), expected, rtol=8e-3)
+
+
+def test_gate_and_up_are_not_swapped(tactic):
     experts = toy_experts(up=2.0)
-    assert_near(run_toy([[0]], [[1.0]], experts), 1.4621, rtol=8e-3)
-    assert_near(run_toy([[0]], [[1.0]], dataclasses.replace(experts, layout="up_gate")), 1.7616, rtol=8e-3)
+    assert_near(run_toy(tactic, [[0]], [[1.0]], experts), 1.4621, rtol=8e-3)
+    assert_near(
+        run_toy(tactic, [[0]], [[1.0]], dataclasses.replace(experts, layout="up_gate")), 1.7616, rtol=8e-3
+    )
 
 
 @pytest.mark.parametrize(("weight_on_input", "expected"), [(True, 0.1556), (False, 0.3655)])
-def test_the_weight_goes_on_the_side_asked_for(weight_on_input, expected):
+def test_the_weight_goes_on_the_side_asked_for(tactic, weight_on_input, expected):
     x, logits = torch.ones(1, 128).bfloat16(), torch.tensor([[0.0, -1, -1, -1]])
     router = Router(1, scoring="sigmoid", renormalize=False)
     assert_near(
-        fused_moe(x, logits, toy_experts(weight_on_input=weight_on_input), router, tactic=SMALL),
+        fused_moe(x, logits, toy_experts(weight_on_input=weight_on_input), router, tactic=tactic),
         expected,
         8e-3,
     )
 
 
-def test_no_tokens_then_some():
+def test_no_tokens_then_some(tactic):
     experts = make_experts()
-    assert fused_experts(*make_inputs(0, experts), experts).shape == (0, 128)
-    assert fused_moe(torch.empty(0, 128).bfloat16(), torch.empty(0, 4), experts, Router(2)).shape == (0, 128)
-    check_layer(*make_inputs(5, experts), experts)
+    assert fused_experts(*make_inputs(0, experts), experts, tactic=tactic).shape == (0, 128)
+    assert fused_moe(
+        torch.empty(0, 128).bfloat16(), torch.empty(0, 4), experts, Router(2), tactic=tactic
+    ).shape == (0, 128)
+    check_layer(*make_inputs(5, experts), experts, tactic)
 
 
-@pytest.mark.parametrize("tactic", FAMILIES, ids=str)
+@pytest.mark.parametrize("tactic", [*FAMILIES, DECODE], ids=str)
 def test_nan_padding_stays_in_its_rows(tactic):
     experts = make_experts(4, 136, 88)
     x, logits = torch.randn(90, 136).bfloat16(), torch.randn(90, 4)
@@ -85,15 +103,15 @@ def test_nan_padding_stays_in_its_rows(tactic):
     assert_same(fused_moe(x, logits, experts, Router(2), tactic=tactic)[1::2], clean[1::2])
 
 
-def test_nan_in_an_unchosen_expert_reaches_nothing():
+def test_nan_in_an_unchosen_expert_reaches_nothing(tactic):
     experts = make_experts(4, 136, 88)
     x, ids, weights = make_inputs(90, experts, count=2)
-    clean = check_layer(x, 2 * ids, weights, experts)
+    clean = check_layer(x, 2 * ids, weights, experts, tactic)
     experts.w13[1::2], experts.w2[1::2] = math.nan, math.nan
-    assert_same(run_poisoned(x, 2 * ids, weights, experts, tactic=SMALL), clean)
+    assert_same(run_poisoned(x, 2 * ids, weights, experts, tactic=tactic), clean)
 
 
-def test_side_dtypes_change_nothing():
+def test_side_dtypes_change_nothing(tactic):
     experts = make_experts()
     x, ids, _ = make_inputs(40, experts)
     logits, weights = (
@@ -101,12 +119,12 @@ def test_side_dtypes_change_nothing():
         torch.randint(1, 32, (40, 2)) / 32,
     )  # exact in all types
     routed, given = (
-        fused_moe(x, logits, experts, Router(2), tactic=SMALL),
-        check_layer(x, ids, weights, experts),
+        fused_moe(x, logits, experts, Router(2), tactic=tactic),
+        check_layer(x, ids, weights, experts, tactic),
     )
     for dtype in [torch.bfloat16, torch.float16]:
-        assert_same(fused_moe(x, logits.to(dtype), experts, Router(2), tactic=SMALL), routed)
-        assert_same(fused_experts(x, ids.long(), weights.to(dtype), experts, tactic=SMALL), given)
+        assert_same(fused_moe(x, logits.to(dtype), experts, Router(2), tactic=tactic), routed)
+        assert_same(fused_experts(x, ids.long(), weights.to(dtype), experts, tactic=tactic), given)
 
 
 VIEWS = {
@@ -120,35 +138,35 @@ VIEWS = {
 
 @pytest.mark.parametrize("top_k", [1, 2])
 @pytest.mark.parametrize("view", VIEWS)
-def test_views_give_the_same_result_and_their_gaps_are_untouched(view, top_k):
+def test_views_give_the_same_result_and_their_gaps_are_untouched(tactic, view, top_k):
     experts, router, cut = make_experts(), Router(top_k), VIEWS[view]
     x, logits = cut(torch.randn(128, 256).bfloat16()), torch.randn(40, 9)[:, 3:7]
     for shared in [None, cut(torch.randn(128, 256).bfloat16())]:
         actual, expected = poison(128, 256, dtype=x.dtype), poison(128, 256, dtype=x.dtype)
         packed = None if shared is None else shared.contiguous()
         cut(expected).copy_(
-            fused_moe(x.contiguous(), logits.contiguous(), experts, router, shared=packed, tactic=SMALL)
+            fused_moe(x.contiguous(), logits.contiguous(), experts, router, shared=packed, tactic=tactic)
         )
-        fused_moe(x, logits, experts, router, shared=shared, out=cut(actual), tactic=SMALL)
+        fused_moe(x, logits, experts, router, shared=shared, out=cut(actual), tactic=tactic)
         assert_same(actual.view(torch.int16), expected.view(torch.int16))
 
 
-def test_expanded_input():
+def test_expanded_input(tactic):
     experts = make_experts()
     x, ids, weights = make_inputs(40, experts)
-    check_layer(x[:1].expand(40, -1), ids, weights[:1].expand(40, -1), experts)
+    check_layer(x[:1].expand(40, -1), ids, weights[:1].expand(40, -1), experts, tactic)
 
 
-def test_weights_past_32_bit_offsets():
+def test_weights_past_32_bit_offsets(tactic):
     device, small = roomy_device(), make_experts(1, 4096, 2304)
     w13 = torch.empty(256, 4608, 4096, dtype=torch.bfloat16, device=device)
     w2 = torch.empty(256, 4096, 2304, dtype=torch.bfloat16, device=device)
     w13[-1], w2[-1] = small.w13[0], small.w2[0]
     assert w2.numel() > 2**31
     x, ids, weights = make_inputs(3, small, 1)
-    expected = check_layer(x, ids, weights, small)
+    expected = check_layer(x, ids, weights, small, tactic)
     inputs = [tensor.to(device) for tensor in (x, ids + 255, weights)]
-    assert_same(fused_experts(*inputs, Experts(w13, w2), tactic=SMALL), expected)
+    assert_same(fused_experts(*inputs, Experts(w13, w2), tactic=tactic), expected)
 
 
 @pytest.mark.parametrize(
@@ -173,8 +191,8 @@ def test_activations_past_32_bit_offsets(tokens, top_k, hidden, inter):
     assert_accurate(expected, reference.fused_moe(x[-9:].double(), logits[-9:].double(), experts, router))
 
 
-def test_outliers_do_not_overflow_fp16_before_the_weight_shrinks_them():
+def test_outliers_do_not_overflow_fp16_before_the_weight_shrinks_them(tactic):
     eye = torch.eye(128, dtype=torch.float16)
     experts = Experts(torch.cat([eye, eye]).repeat(2, 1, 1), (8 * eye).repeat(2, 1, 1))
     x, ids = torch.full((1, 128), 100.0).half(), torch.tensor([[0, 1]], dtype=torch.int32)
-    assert_near(run_poisoned(x, ids, torch.full((1, 2), 0.125), experts, tactic=SMALL), 20000.0, rtol=1e-3)
+    assert_near(run_poisoned(x, ids, torch.full((1, 2), 0.125), experts, tactic=tactic), 20000.0, rtol=1e-3)

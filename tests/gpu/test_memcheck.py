@@ -15,7 +15,7 @@ from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
 from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.formats import quantized_experts, uneven_inputs
-from tests.gpu.support import FAMILIES, make_experts, make_inputs
+from tests.gpu.support import DECODE, FAMILIES, make_experts, make_inputs
 from tests.gpu.test_norm import scale_for
 
 
@@ -80,6 +80,18 @@ def run_options():
     launch.grouped_gemm2(h, nonsense, plain, tactic=FAMILIES[0])
 
 
+def run_decodes():
+    plain = make_experts(5, 136, 88, bias=torch.bfloat16)
+    formats = [
+        quantized_experts(variant, 5, 144, 80) for variant in ["fp8_block ue8m0", "int8_channel smooth"]
+    ]
+    for experts, tokens in itertools.product([plain, *formats], [1, 9, 128]):
+        x, ids, weights = uneven_inputs(tokens, experts)
+        launch.fused_experts(x, ids, weights, experts, tactic=DECODE)
+        if experts is plain:
+            launch.fused_moe(x, torch.randn(tokens, 5), plain, Router(2), shared=x, tactic=DECODE)
+
+
 def run_allreduces():
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
@@ -91,6 +103,7 @@ PARTS = {
     "options": run_options,
     "allreduce": run_allreduces,
     "formats": run_formats,
+    "decode": run_decodes,
 }
 
 

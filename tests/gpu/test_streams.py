@@ -12,6 +12,7 @@ from launch.planning.plan import Launch, Plan, Ref
 from launch.runtime.dispatch import execute
 from tests.gpu.late_copy import LateCopyParams, LateCopySpec
 from tests.gpu.support import (
+    DECODE,
     FAMILIES,
     SMALL,
     assert_same,
@@ -30,11 +31,12 @@ def capture(call):
     return graph, result
 
 
-def test_a_graph_survives_larger_calls_and_freed_caches():
+@pytest.mark.parametrize("tactic", [SMALL, DECODE], ids=str)
+def test_a_graph_survives_larger_calls_and_freed_caches(tactic):
     experts = make_experts()
     small = make_inputs(4, experts)
-    expected = check_layer(*small, experts)
-    graph, result = capture(lambda: fused_experts(*small, experts, tactic=SMALL))
+    expected = check_layer(*small, experts, tactic)
+    graph, result = capture(lambda: fused_experts(*small, experts, tactic=tactic))
     check_layer(*make_inputs(4096, experts), experts)
     launch.runtime.dispatch.forget_plans()
     torch.cuda.empty_cache()
@@ -44,11 +46,11 @@ def test_a_graph_survives_larger_calls_and_freed_caches():
     assert all(bool((tensor == 7).all()) for tensor in bystanders)
 
 
-@pytest.mark.parametrize("tokens", [4, 700])
-def test_a_replay_sees_new_inputs_weights_and_count(tokens):
+@pytest.mark.parametrize(("tokens", "tactic"), [(4, SMALL), (700, SMALL), (4, DECODE)], ids=str)
+def test_a_replay_sees_new_inputs_weights_and_count(tokens, tactic):
     experts, x, logits = make_experts(), torch.randn(tokens, 128).bfloat16(), torch.randn(tokens, 4)
     count = torch.tensor(tokens, dtype=torch.int32)
-    call = functools.partial(fused_moe, x, logits, experts, Router(2), num_tokens=count, tactic=SMALL)
+    call = functools.partial(fused_moe, x, logits, experts, Router(2), num_tokens=count, tactic=tactic)
     before = call()
     graph, result = capture(call)
     for tensor in (x, logits, experts.w13, experts.w2):

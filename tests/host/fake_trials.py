@@ -46,6 +46,8 @@ def race(model, tokens, tactics, seconds):
     if any("fails when timed" in _faults(tactic) for tactic in tactics):
         raise RuntimeError("a launch failure")
     return [
-        100.0 + sum(abs(getattr(t, gemm).tokens - best - 1) - 1 for gemm, best in BEST.items())
+        float(os.environ["DECODE_US"])
+        if t.decode
+        else 100.0 + sum(abs(getattr(t, gemm).tokens - best - 1) - 1 for gemm, best in BEST.items())
         for t in tactics
     ]

@@ -52,7 +52,7 @@ def encode(layout, address):
 
 
 def addresses_for(plan, base):
-    names = {value.tensor for launch in plan.launches for value in launch.params if isinstance(value, Ref)}
+    names = {value.tensor for launch in plan.launches for value in launch.values if isinstance(value, Ref)}
     return {name: base + (i << 36) for i, name in enumerate(sorted(names | {"w13", "w2"}))}
 
 
@@ -65,7 +65,7 @@ def test_each_call_hands_over_its_own_addresses_and_stream(fake):
         prepared.launch(addresses)
         for launch, seen in zip(plan.launches, fake.launches, strict=True):
             maps = [encode(m.layout, addresses[m.base.tensor] + m.base.offset) for m in launch.maps]
-            values = [addresses[v.tensor] + v.offset if isinstance(v, Ref) else v for v in launch.params]
+            values = [addresses[v.tensor] + v.offset if isinstance(v, Ref) else v for v in launch.values]
             assert seen == (launch.blocks, launch.spec.threads, fake.stream, maps + values)
     assert fake.pushes == 0
 

@@ -6,7 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, Activation, GemmSpec
+from cute_kernels.specs.base import flatten
+from cute_kernels.specs.decode import StreamSpec, count_of
+from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, GemmSpec
+from cute_kernels.specs.product import Activation
 from cute_kernels.specs.routing import SortSpec
 from launch import Tactic, Tile, fused_moe, workspace_size
 from launch.planning.formats import FORMATS
@@ -16,7 +19,7 @@ from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import cost
 from launch.tuning.models import PRESETS, Model
 from launch.tuning.space import FP8_TILES, TILES, tiles_for
-from tests.host.support import MODEL, empty, layer_plan
+from tests.host.support import MODEL, empty, layer_plan, tactic
 
 
 @st.composite
@@ -31,22 +34,25 @@ def models(draw):
     )
 
 
-token_counts = st.integers(1, 300) | st.integers(1, 200_000)
+token_counts = st.integers(1, 8) | st.integers(1, 300) | st.integers(1, 200_000)
 
 
 @given(models(), token_counts, st.booleans(), st.data())
 def test_every_plan_can_be_launched(model, tokens, routed, data):
     tiles = st.sampled_from(tiles_for(model.shape))
-    plan = layer_plan(tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles)))
+    plan = layer_plan(
+        tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
+    )
     assert len(plan.launches) <= (6 if model.quant else 5)
     for spec, blocks, params, maps, _, cluster in plan.launches:
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
         assert len(maps) == spec.tensor_maps
         assert blocks % cluster == 0
-        for name, ref in params._asdict().items():
+        words = [getattr(params, name, None) for name in ["live_rows", "counter"]]
+        for ref in flatten(params):
             if isinstance(ref, Ref) and ref.tensor == WORKSPACE:
-                assert ref.offset % (4 if name in ("live_rows", "counter") else 256) == 0
+                assert ref.offset % (4 if ref in words else 256) == 0
                 assert ref.offset < plan.scratch_bytes()
         for _, (sizes, pitches, box) in maps:
             assert len(sizes) == len(box) == len(pitches) + 1
@@ -56,14 +62,27 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
             assert (params.blocks - 1) * params.block_tokens < tokens <= params.blocks * params.block_tokens
             assert (spec.phase == "whole") == (params.blocks == 1)
             assert (blocks > params.blocks) == bool(spec.quantize)
+        if isinstance(spec, StreamSpec):
+            stream = getattr(params, "stream", params)
+            assert stream.gemm.rows <= spec.slots
+            assert 0 < stream.window.rows * stream.window.pitch <= spec.shared_bytes - spec.layout.window
+            assert (
+                spec.lone or 4 * (spec.slots // 32) * model.experts <= spec.shared_bytes - spec.layout.window
+            )
         if isinstance(spec, GemmSpec):
             assert params.experts <= spec.expert_capacity
 
 
-@given(models(), token_counts, st.integers(0, 5000), st.booleans())
-def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed):
+@given(models(), token_counts, st.integers(0, 5000), st.booleans(), st.booleans())
+def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, decode):
     size = workspace_size(tokens + spare, model.make_experts("meta"), model.top_k)
-    plan = layer_plan(tokens, model, routed, shared=empty(tokens, model.hidden))
+    plan = layer_plan(
+        tokens,
+        model,
+        routed,
+        dataclasses.replace(tactic(16), decode=decode),
+        shared=empty(tokens, model.hidden),
+    )
     assert plan.scratch_bytes() <= size
 
 
@@ -81,6 +100,23 @@ def test_one_choice_a_token_needs_no_reduction():
     assert len(layer_plan(5, model, shared=empty(5, model.hidden)).launches) == 4
 
 
+def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
+    decode = dataclasses.replace(tactic(16), decode=True)
+    assert [len(layer_plan(tokens, choice=decode).launches) for tokens in [1, 128, 129]] == [2, 2, 5]
+    assert len(layer_plan(1, dataclasses.replace(MODEL, hidden=16392), choice=decode).launches) == 4
+
+
+@given(st.integers(1, 4096), st.integers(0, 2**19 - 1))
+def test_a_counts_inverse_divides_exactly(divisor, value):
+    assert 2 * value * (count_of(divisor).inverse % 2**32) >> 32 == value // divisor
+
+
+def test_the_cost_model_decodes_until_experts_are_crowded_or_many():
+    qwen, mixtral = (PRESETS[name].shape for name in ["qwen3-30b-a3b", "mixtral-8x7b"])
+    assert [cost.prefers_decode(qwen, tokens) for tokens in [1, 8, 64]] == [True, True, False]
+    assert [cost.prefers_decode(mixtral, tokens) for tokens in [1, 16]] == [True, False]
+
+
 def test_only_views_that_vectors_cannot_reach_are_copied():
     def launches(view):
         return len(layer_plan(9, x=view, out=view).launches)
@@ -95,7 +131,7 @@ def test_the_token_count_is_not_compiled_in(profiles):
     with dry_run() as specs:
         for tokens in [*range(1, 301), 10_000, 100_000]:
             fused_moe(empty(tokens, 256), empty(tokens, 8, dtype=torch.float32), experts, router)
-    assert len(set(specs)) <= 16
+    assert len(set(specs)) <= 20
     assert set(specs) <= set(kernels.for_serving(MODEL, [Tactic(gemm1=t, gemm2=t) for t in TILES]))
 
 
@@ -109,7 +145,14 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
     assert {*TILES, *FP8_TILES} < set(legal)
     activation = Activation("silu", None, clamped=False)
     for tile in legal:
-        spec = GemmSpec(tile, "bfloat16", 1024, scatter=True, activation=activation, weighting="after_bias")
+        spec = GemmSpec(
+            tile=tile,
+            dtype="bfloat16",
+            expert_capacity=1024,
+            scatter=True,
+            activation=activation,
+            weighting="after_bias",
+        )
         for form in [None, *FORMATS.values()]:
             spec = dataclasses.replace(spec, quant=form and form.quant())
             assert spec.stages >= 2

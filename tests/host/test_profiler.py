@@ -1,5 +1,6 @@
 """The profiler end to end, with real worker processes and a stand-in for the GPU."""
 
+import dataclasses
 import json
 
 import pytest
@@ -32,7 +33,9 @@ def faults(monkeypatch, profiles):
     monkeypatch.setattr(cost, "rank_tiles", lambda *_: (CANDIDATES, CANDIDATES))
     monkeypatch.setattr(referee, "TRIALS", "tests.host.fake_trials")
     monkeypatch.setattr(referee, "TRIAL_TIMEOUT", 2.0)
+    monkeypatch.setattr(cost, "prefers_decode", lambda *_: False)
     monkeypatch.setenv("FAULTS", "{}")
+    monkeypatch.setenv("DECODE_US", "200")
     return lambda chosen: monkeypatch.setenv("FAULTS", json.dumps(chosen))
 
 
@@ -44,6 +47,13 @@ def test_each_gemm_gets_its_own_best_tile_and_calls_use_it_at_once(faults, profi
     ]
     assert report.table.parent == profiles
     assert selection.choose(H100, MODEL.shape, 5).tactic == pair(48, 32)
+
+
+def test_the_decode_kernels_take_the_buckets_where_they_run_and_win(faults, monkeypatch):
+    monkeypatch.setenv("DECODE_US", "90")
+    report = profile(buckets=[128, 129], **SIZES)
+    assert [(r.tactic.decode, r.us) for r in report.results] == [(True, 90), (False, 100)]
+    assert selection.choose(H100, MODEL.shape, 5).tactic == dataclasses.replace(pair(48, 32), decode=True)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises", "crashes", "hangs", "fails when timed"])

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
+from cute_kernels.gemm import product
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.epilogues import arithmetic, rows
-from cute_kernels.gemm.epilogues.arithmetic import Terms
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.epilogues import rows
+from cute_kernels.gemm.product import Terms, Work
 from cute_kernels.numerics.quantize import block_scale, encode
 from cute_kernels.numerics.vectors import widen
 from cute_kernels.primitives import memory
@@ -60,13 +60,10 @@ class ChannelwiseEpilogue(Invariant):
         own = [work.row(start + self.thread) for start in range(0, spec.tile.tokens, WARPGROUP)]
         halves = [(mma, half) for mma in range(spec.mmas) for half in range(2)]
         return Operands(
-            [arithmetic.load_token_terms(c, row) for row in own],
-            [
-                arithmetic.load_channel_terms(c, work, self._column_of(mma, half), half)
-                for mma, half in halves
-            ],
+            [product.load_token_terms(c, row) for row in own],
+            [product.load_channel_terms(c, work, self._column_of(mma, half), half) for mma, half in halves],
             [rows.token_of(c, row) for row in own if spec.scatter],
-            arithmetic.load_static_scale(c),
+            rows.load_static_scale(c),
         )
 
     @cute.jit
@@ -120,7 +117,7 @@ class ChannelwiseEpilogue(Invariant):
         def output(mma: int, halves: tuple[int, ...], token: int) -> Float32:
             totals = [sums[4 * octet + 2 * half + token, mma] for half in halves]
             channels = [operands.channels[2 * mma + half] for half in halves]
-            return arithmetic.output(self.c, totals, channels, {name: pairs[name][token] for name in pairs})
+            return product.output(self.c, totals, channels, {name: pairs[name][token] for name in pairs})
 
         sources = [(0, 1)] if spec.gated else [(0,), (1,)]
         return [
@@ -151,14 +148,14 @@ class ChannelwiseEpilogue(Invariant):
             if self.spec.coding:
                 self._store_codes(self.spec.coding, operands, words, target, column, wanted)
             else:
-                memory.store_vector(rows.address_of(self.c, target, 2 * column), words, wanted)
+                memory.store_vector(product.address_of(self.c, target, 2 * column), words, wanted)
 
     def _store_codes(
         self, coding: Coding, operands: Operands, words: Vector, row: Int32, column: Int32, wanted: Boolean
     ) -> None:
         values = widen(self.spec.dtype, [select(wanted, word, 0) for word in words])
         scale = operands.static_scale if coding.scope == "static" else block_scale(values)
-        memory.store_pair(rows.address_of(self.c, row, column), encode(coding, values, scale), wanted)
+        memory.store_pair(product.address_of(self.c, row, column), encode(coding, values, scale), wanted)
         if coding.scope == "block":
             rows.store_block_scale(self.c, row, column, scale, wanted & (column & (BLOCK - 1) == 0))
 

@@ -11,10 +11,10 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.experimental.cuda import TensorMap
 
+from cute_kernels.gemm import product
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.epilogues import arithmetic, rows
-from cute_kernels.gemm.epilogues.arithmetic import Terms
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.epilogues import rows
+from cute_kernels.gemm.product import Terms, Work
 from cute_kernels.numerics.quantize import dynamic_scale, e4m3_pairs
 from cute_kernels.numerics.vectors import larger, largest_packed, widen
 from cute_kernels.primitives import memory, tma
@@ -52,10 +52,10 @@ class TokenwiseEpilogue(Invariant):
         places = [((n >> 4) * VECTOR + (n & 7), (n >> 3) & 1) if spec.gated else (n, 0) for n in channels]
         row = work.row(self.first_row + (self.lane & 15))
         return Operands(
-            [arithmetic.load_token_terms(c, work.row(self.first_row + self._own_row(i))) for i in range(2)],
-            [arithmetic.load_channel_terms(c, work, *place) for place in places],
+            [product.load_token_terms(c, work.row(self.first_row + self._own_row(i))) for i in range(2)],
+            [product.load_channel_terms(c, work, *place) for place in places],
             rows.token_of(c, row) if spec.scatter else None,
-            arithmetic.load_static_scale(c),
+            rows.load_static_scale(c),
         )
 
     @cute.jit
@@ -93,7 +93,7 @@ class TokenwiseEpilogue(Invariant):
 
         def output(token: int, i: int) -> Float32:
             totals = [sums[4 * source + 2 * token + i] for source in sources]
-            return arithmetic.output(self.c, totals, [pair[i] for pair in terms], operands.tokens[token])
+            return product.output(self.c, totals, [pair[i] for pair in terms], operands.tokens[token])
 
         return [pack(self.spec.dtype, output(token, 0), output(token, 1)) for token in range(2)]
 
@@ -162,4 +162,4 @@ class TokenwiseEpilogue(Invariant):
                 byte = self._first_byte(work, panel) + 16 * vector
                 wanted = (self.first_row + row < work.rows) & (byte < self.c.p.columns * self.column_bytes)
                 words = memory.load_shared_vector(self._staged(panel, row, vector))
-                memory.store_vector(rows.address_of(self.c, target, byte), words, wanted)
+                memory.store_vector(product.address_of(self.c, target, byte), words, wanted)

@@ -1,0 +1,77 @@
+"""From logits, or given choices, to h. Blocks take equal numbers of units, of whichever experts."""
+
+import functools
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from cute_kernels.decode import grouping, hints, stream
+from cute_kernels.decode.context import Columns, Context, Units
+from cute_kernels.gemm.product import address_of
+from cute_kernels.numerics.quantize import e4m3_pairs
+from cute_kernels.primitives.memory import global_array, prefetch_to_l2, store_generic
+from cute_kernels.primitives.ptx import keep_parameters
+from cute_kernels.primitives.scalar import Divisor, divide_up, divisor, unpack
+from cute_kernels.routing import choices
+from cute_kernels.specs.decode import FirstSpec, StreamParams
+
+
+def _own_units(c: Context, groups: Int32, blocks: Divisor) -> Units:
+    block, tiles = cute.arch.block_idx()[0], c.columns.tiles.value
+    (group, part), (end_group, end_part) = (blocks.divide(groups * b) for b in (block, block + 1))
+    first, end = (blocks.divide(tiles * fraction)[0] for fraction in (part, end_part))
+    return Units(group, first, (end_group - group) * tiles + end)
+
+
+def _prefetch_inputs(c: Context) -> None:
+    """The first loads after the wait then find their pages mapped, and their lines in L2."""
+    spec, p = c.spec.choices, c.choices
+    if spec.rule is None:
+        for pointer in (choices.id_pointer, choices.weight_pointer):
+            prefetch_to_l2(pointer(spec, p, c.thread).toint(), c.thread < c.p.rows)
+    else:
+        logit = (
+            Int64(c.warp) * p.route.logits_token_stride + Int64(32 * c.lane) * p.route.logits_expert_stride
+        )
+        address = (global_array(p.route.logits, spec.rule.logits_dtype) + logit).toint()
+        prefetch_to_l2(address, (c.warp < p.route.tokens) & (32 * c.lane < spec.experts))
+    prefetch_to_l2(c.p.x + Int64(128 * c.thread), 64 * c.thread < c.p.depth)
+
+
+def _write(
+    c: Context, static_scale: Float32, row: Int32, column: Int32, word: Int32, wanted: Boolean
+) -> None:
+    if c.spec.coding:
+        (code,) = e4m3_pairs(c.spec.coding, unpack(c.spec.dtype, word), static_scale)
+        store_generic(address_of(c, row, column), code, 8, wanted)
+    else:
+        store_generic(address_of(c, row, 2 * column), word, 16, wanted)
+
+
+def _make_h(c: Context, most_rows: Divisor, blocks: Divisor) -> None:
+    static_scale = global_array(c.p.out_scales, Float32)[0] if c.spec.coding else None
+    started = stream.start_one_row(c) if c.spec.one_row else None
+    units = _own_units(c, grouping.group_choices(c, most_rows), blocks)
+    write = functools.partial(_write, c, static_scale)
+    if started:
+        stream.run_one_row(c, units, started, write)
+    else:
+        stream.run(c, units, write)
+
+
+@cute.kernel
+def decode_first(
+    spec: cutlass.Constexpr[FirstSpec],
+    p: StreamParams,
+) -> None:
+    keep_parameters(p)
+    tiles = divisor(divide_up(p.gemm.columns, spec.tile_columns))
+    c = Context(spec, p, Columns(Int32(0), p.gemm.columns, tiles))
+    _prefetch_inputs(c)
+    most_rows, blocks = grouping.prepare(c), divisor(cute.arch.grid_dim()[0])
+    # The second kernel relies on this order: once it starts, the choices are final.
+    cute.arch.griddepcontrol_wait()
+    hints.withdraw(c)
+    cute.arch.griddepcontrol_launch_dependents()
+    _make_h(c, most_rows, blocks)
+    hints.give(c)  # in case there were no units

@@ -1,0 +1,110 @@
+"""Plans a layer as the two decode kernels."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from cute_kernels.specs.base import VECTOR, ceil_div
+from cute_kernels.specs.decode import (
+    HINT_BYTES,
+    HINTS,
+    LONGEST_ROW,
+    MOST_SLOTS,
+    FirstSpec,
+    SecondParams,
+    SecondSpec,
+    StreamParams,
+    StreamSpec,
+    SumParams,
+    WeightParams,
+)
+from cute_kernels.specs.product import ProductSpec
+from cute_kernels.specs.routing import ChoiceParams, Choices
+from launch.planning.codes import Coded, coding_of, scratch_codes
+from launch.planning.operand import INT32_LIMIT
+from launch.planning.plan import Launch, Ref, Rows, optional_ref
+from launch.planning.products import Products
+from launch.planning.tactic import LayerShape
+from launch.planning.weights import depth_of
+
+Spec = TypeVar("Spec", bound=StreamSpec)
+
+
+def can_decode(shape: LayerShape, tokens: int) -> bool:
+    row_bytes = max(shape.hidden, shape.intermediate) * (1 if shape.format else 2)
+    return tokens * shape.top_k <= MOST_SLOTS and row_bytes <= LONGEST_ROW
+
+
+@dataclass(frozen=True)
+class Decode(Products):
+    """Each block sorts for itself, so of `order` only `row_of_slot` is ever written."""
+
+    choices: Choices
+    choice_params: ChoiceParams
+
+    def add_first(self, x: Rows | Coded) -> Rows | Coded:
+        """Returns h. A block sees too few of its columns to quantise it, unless its scale is static."""
+        spec, columns = self._spec(FirstSpec, self.first, "x", x), self.operands["w2"].shape[2]
+        if self.options.format and "h_scale" in self.operands:
+            spec = replace(spec, coding=self.options.format.coding(static=True))
+        h = (
+            scratch_codes(self.plan, spec.coding, "h", self.order.rows, columns)
+            if spec.coding
+            else self.scratch_rows(columns)
+        )
+        self.plan.launches.append(Launch(spec, self.gpu.sms, self._stream(spec, "w13", "x", x, h)))
+        return h
+
+    def add_second_into_scratch(self, h: Rows | Coded) -> Rows:
+        spec = self._spec(SecondSpec, self.second, "h", h, sums=False)
+        return self._add_second(spec, h, SumParams(self.order.row_of_slot))
+
+    def add_second_and_sum(self, h: Rows | Coded, shared: Rows | None, out: Rows) -> None:
+        spec = self._spec(SecondSpec, self.second, "h", h, shared=shared is not None)
+        pitch = 2 * VECTOR * ceil_div(self.operands["w2"].shape[1] // VECTOR, self.gpu.sms)
+        near_pitch = pitch if pitch * self.order.rows <= spec.spare_bytes else 0
+        base, shared_pitch = shared or (0, 0)
+        self._add_second(spec, h, SumParams(0, near_pitch, base, shared_pitch, *out))
+
+    def _add_second(self, spec: SecondSpec, h: Rows | Coded, total: SumParams) -> Rows:
+        rows = self.scratch_rows(self.operands["w2"].shape[1])
+        params = SecondParams(self._stream(spec, "w2", "h", h, rows), total)
+        self.plan.launches.append(Launch(spec, self.gpu.sms, params))
+        return rows
+
+    @cached_property
+    def _hints(self) -> Ref:
+        return self.plan.scratch(HINTS * HINT_BYTES)
+
+    def _spec(
+        self, kind: type[Spec], product: ProductSpec, name: str, given: Rows | Coded, **fields: Any
+    ) -> Spec:
+        """`name` is "x" or "h". With one token, items are larger if one window still holds all the input."""
+        form, lone = self.options.format, self.choice_params.route.tokens == 1
+        encodes = coding_of(form, self.operands, name) if form and isinstance(given, Rows) else None
+        spec = kind(**vars(product), choices=self.choices, encodes=encodes, lone=lone, **fields)
+        weights, rows = ("w13", 1) if name == "x" else ("w2", self.choices.top_k)
+        larger = replace(spec, slices=3)
+        return larger if lone and larger.window(depth_of(self.operands[weights])).rows >= rows else spec
+
+    def _stream(
+        self, spec: StreamSpec, weights: str, name: str, given: Rows | Coded, out: Rows | Coded
+    ) -> StreamParams:
+        w, gemm = self.operands[weights], self.params(weights, given, out)
+        gemm = gemm._replace(x_scales=gemm.x_scales or optional_ref(self.operands, f"{name}_scale"))
+        (column, half), (expert, row) = (
+            self.pairs(weights) or (1, VECTOR),
+            (w.dtype.itemsize * s for s in w.strides[:2]),
+        )
+        if column * row >= INT32_LIMIT:
+            raise ValueError(
+                f"{weights} has strides {list(w.strides)}; to decode, its rows must be under 1 GiB apart"
+            )
+        layout = WeightParams(Ref(weights), expert, column * row, half * row)
+        return StreamParams(
+            gemm,
+            layout,
+            self.choice_params,
+            spec.window(gemm.depth),
+            self._hints,
+        )
