@@ -4,7 +4,6 @@ A group is up to eight rows of one expert, and a tile is 16 weight rows. A unit 
 and units are numbered by group and then by tile. An item is a chunk of a unit's K: a few slices of it.
 """
 
-import copy
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
@@ -72,12 +71,6 @@ class Context(Product):
         # The assembler miscodes a `cp.async` that has both a cache hint and a uniform part in its target.
         row = self.lane >> 3
         self.copy_target = pinned(self.own_weights + row * SLICE_BYTES + 16 * ((self.lane & 7) ^ row))
-
-    def afresh(self) -> "Context":
-        """What follows from its lane is derived again, and not held in registers from the kernel's start."""
-        other = copy.copy(self)
-        other.lane = pinned(self.lane)
-        return other
 
     def own_tokens(self) -> list[Int32]:
         """Of a group, those whose sums the lane has."""

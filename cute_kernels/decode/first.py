@@ -30,10 +30,9 @@ def _prefetch_inputs(c: Context) -> None:
         for pointer in (choices.id_pointer, choices.weight_pointer):
             prefetch_to_l2(pointer(spec, p, c.thread).toint(), c.thread < c.p.rows)
     else:
-        logit = (
-            Int64(c.warp) * p.route.logits_token_stride + Int64(32 * c.lane) * p.route.logits_expert_stride
-        )
-        address = (global_array(p.route.logits, spec.rule.logits_dtype) + logit).toint()
+        route = p.route
+        row = global_array(route.logits, spec.rule.logits_dtype) + Int64(c.warp) * route.logits_token_stride
+        address = (row + Int64(32 * c.lane) * route.logits_expert_stride).toint()
         prefetch_to_l2(address, (c.warp < p.route.tokens) & (32 * c.lane < spec.experts))
     prefetch_to_l2(c.p.x + Int64(128 * c.thread), 64 * c.thread < c.p.depth)
 
@@ -50,20 +49,18 @@ def _write(
 
 def _make_h(c: Context, most_rows: Divisor, blocks: Divisor) -> None:
     static_scale = global_array(c.p.out_scales, Float32)[0] if c.spec.coding else None
-    started = stream.start_one_row(c) if c.spec.one_row else None
+    crowded = c.spec.choices.rule and c.spec.encodes  # registers cannot hold both x and the logits
+    started = stream.start_one_row(c) if c.spec.one_row and not crowded else None
     units = _own_units(c, grouping.group_choices(c, most_rows), blocks)
     write = functools.partial(_write, c, static_scale)
-    if started:
-        stream.run_one_row(c, units, started, write)
+    if c.spec.one_row:
+        stream.run_one_row(c, units, started or stream.start_one_row(c), write)
     else:
         stream.run(c, units, write)
 
 
 @cute.kernel
-def decode_first(
-    spec: cutlass.Constexpr[FirstSpec],
-    p: StreamParams,
-) -> None:
+def decode_first(spec: cutlass.Constexpr[FirstSpec], p: StreamParams) -> None:
     keep_parameters(p)
     tiles = divisor(divide_up(p.gemm.columns, spec.tile_columns))
     c = Context(spec, p, Columns(Int32(0), p.gemm.columns, tiles))

@@ -112,9 +112,8 @@ def _enter(c: Context, choice: _Choice, weight: Float32, rank: _Rank, start: Int
     if choice.served:
         c.token_of_row[row], c.weight_of_row[row] = divide(c.thread, c.spec.choices.top_k)[0], weight
         if within == 0:
-            c.groups[group + later] = group_entry(
-                choice.expert, row, cutlass.min(most.value, rank.peers - rank.earlier)
-            )
+            rows = cutlass.min(most.value, rank.peers - rank.earlier)
+            c.groups[group + later] = group_entry(choice.expert, row, rows)
     if c.thread < c.p.rows:
         c.row_of_slot[c.thread] = select(choice.served, row, -1)
 
@@ -137,9 +136,8 @@ def _group_in_warp(c: Context, most: Divisor) -> Int32:
     totals = _spare(c, _TOTALS)
     if c.warp == 0:
         choice, weigh = _own_choice(c)
-        rank = _count_in(
-            c, _Rank(*[Int32(0)] * 3), 0, lanes_with_same(select(choice.served, choice.expert, -1))
-        )
+        peers = lanes_with_same(select(choice.served, choice.expert, -1))
+        rank = _count_in(c, _Rank(*[Int32(0)] * 3), 0, peers)
         lower, upper = _claims(choice, rank, most)
         _enter(c, choice, weigh(), rank, cute.arch.shuffle_sync(lower, rank.first_slot), most)
         if c.lane == 31:
@@ -150,21 +148,16 @@ def _group_in_warp(c: Context, most: Divisor) -> Int32:
 
 @cute.jit
 def _group_in_block(c: Context, most: Divisor) -> Int32:
-    (choice, weigh), starts, totals, words = (
-        _own_choice(c),
-        _spare(c, _STARTS),
-        _spare(c, _TOTALS),
-        divide_up(c.p.rows, 32),
-    )
+    choice, weigh = _own_choice(c)
+    starts, totals, words = _spare(c, _STARTS), _spare(c, _TOTALS), divide_up(c.p.rows, 32)
     if choice.served:
         memory.set_shared_bits(_mask(c, c.warp, choice.expert), Int32(1) << c.lane)
     cute.arch.sync_threads()
     rank = _Rank(*[Int32(0)] * 3)
     if c.warp < words:
         for word in cutlass.range(words, unroll=1):
-            rank = _count_in(
-                c, rank, word, shared_array(_mask(c, word, select(choice.served, choice.expert, 0)), Int32)[0]
-            )
+            mask = shared_array(_mask(c, word, select(choice.served, choice.expert, 0)), Int32)[0]
+            rank = _count_in(c, rank, word, mask)
         starts[c.thread], upper = _claims(choice, rank, most)
         if c.lane == 31:
             totals[c.warp] = upper

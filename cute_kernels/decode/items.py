@@ -19,10 +19,8 @@ def _copy(c: Context, item: Item) -> None:
     """Eight lanes copy a row of a slice. A block's last columns may fill only half of a tile."""
     w, work, byte = c.weights, item.work, item.chunk * c.spec.slices * SLICE_BYTES + 16 * (c.lane & 7)
     start = w.base + Int64(Uint32(work.expert)) * w.expert_pitch + Int64(Uint32(byte))
-    first, left = (
-        memory.row_address(start, work.first_column + (c.lane >> 3), w.column_pitch),
-        2 * c.p.depth - byte,
-    )
+    first = memory.row_address(start, work.first_column + (c.lane >> 3), w.column_pitch)
+    left = 2 * c.p.depth - byte
     for half, exists in enumerate([True, c.spec.gated or work.first_column + VECTOR < c.columns.end]):
         for row in (0, 4):
             source = first + half * w.half_pitch + row * Int64(w.column_pitch)
@@ -39,9 +37,8 @@ def _load_scale(c: Context, item: Item) -> Int32:
     half, column = c.lane & 1, 0 if c.spec.block_scaled else c.lane >> 2
     index = product.weight_scale_index(c, item.work, column if c.spec.gated else column + VECTOR * half, half)
     if c.spec.block_scaled:
-        index += (
-            product.scale_block(c, item.chunk * c.spec.slices + ((c.lane >> 1) & 3)) * c.p.scale_block_stride
-        )
+        block = product.scale_block(c, item.chunk * c.spec.slices + ((c.lane >> 1) & 3))
+        index += block * c.p.scale_block_stride
     return product.load_weight_scale(c, index)
 
 
@@ -61,14 +58,9 @@ def _factors(
 ) -> list[Float32 | float]:
     if not c.spec.quant:
         return [1.0] * (2 * len(places))
-    scale, first = (
-        product.weight_scale_value(c, scale_bits),
-        2 * index if c.spec.block_scaled else c.lane & ~3,
-    )
-    tokens = [
-        memory.shared_array(rows.scales_of(c, row, item.chunk * c.spec.slices + index), Float32)[0]
-        for row in places
-    ]
+    scale, slice_ = product.weight_scale_value(c, scale_bits), item.chunk * c.spec.slices + index
+    first = 2 * index if c.spec.block_scaled else c.lane & ~3
+    tokens = [memory.shared_array(rows.scales_of(c, row, slice_), Float32)[0] for row in places]
     halves = [cute.arch.shuffle_sync(scale, first + half) for half in range(2)]
     return [half * token for half in halves for token in tokens]
 
@@ -77,19 +69,15 @@ def _add_slice(
     c: Context, total: list[Float32], tokens: Int32, index: Int32, factors: list[Float32 | float]
 ) -> list[Float32]:
     dtype = c.spec.quant.codes if c.spec.quant else c.spec.dtype
-    weights = (
-        c.own_weights
-        + index * _TILE_SLICE_BYTES
-        + (c.lane & 15) * SLICE_BYTES
-        + 16 * ((c.lane >> 4) ^ (c.lane & 7))
-    )
-    chains = [mma.zero_sums(dtype)] * 2  # each MMA waits for the last of its chain
+    weights = (c.lane & 15) * SLICE_BYTES + 16 * ((c.lane >> 4) ^ (c.lane & 7))
+    start = c.own_weights + index * _TILE_SLICE_BYTES
+    sums = mma.zero_sums(dtype)
     for byte in range(0, SLICE_BYTES, 2 * mma.MMA_BYTES):
         b = mma.load_fragments(tokens + index * SLICE_BYTES + byte)
         for i in range(2):
-            a = mma.load_fragments(weights ^ (byte + i * mma.MMA_BYTES))
-            chains[i] = mma.multiply(dtype, a, b[2 * i : 2 * i + 2], chains[i])
-    own = [first + second for first, second in zip(*chains, strict=True)][:: 4 // len(total)]
+            a = mma.load_fragments(start + (weights ^ (byte + i * mma.MMA_BYTES)))
+            sums = mma.multiply(dtype, a, b[2 * i : 2 * i + 2], sums)
+    own = sums[:: 4 // len(total)]
     return [multiply_add(Float32(s), f, t) for s, f, t in zip(own, factors, total, strict=True)]
 
 
@@ -97,16 +85,13 @@ def _add_slice(
 def multiply(c: Context, window: Window, item: Item, scale_bits: Int32) -> list[Float32]:
     """The lane's part of the item's product, with its scales: by half, and then by its own tokens."""
     places = [c.place(window, item.work.row(token)) for token in c.own_tokens()]
-    tokens = rows.codes_of(c, c.place(window, item.work.row(c.lane & 7)), item.chunk * c.spec.slices) + 16 * (
-        c.lane >> 3
-    )
-    total, together = (
-        [Float32(0.0)] * (2 * len(places)),
-        1 if cutlass.const_expr(c.spec.quant) else c.spec.slices,
-    )
+    place = c.place(window, item.work.row(c.lane & 7))
+    tokens = rows.codes_of(c, place, item.chunk * c.spec.slices) + 16 * (c.lane >> 3)
+    total = [Float32(0.0)] * (2 * len(places))
+    together = 1 if cutlass.const_expr(c.spec.quant or c.spec.slices > 2) else 2  # more would spill
     memory.wait_until_staged()
     cute.arch.sync_warp()
-    for index in cutlass.range(c.spec.slices, unroll=together):  # unrolled, FP8's conversions would spill
+    for index in cutlass.range(c.spec.slices, unroll=together):
         total = _add_slice(c, total, tokens, index, _factors(c, places, item, scale_bits, index))
     cute.arch.sync_warp()
     return total

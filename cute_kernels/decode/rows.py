@@ -86,9 +86,8 @@ def _encode_span(c: Context, coding: Coding, span: _Span, words: list[Int32], sc
             scale = block_scale(values)
         elif cutlass.const_expr(coding.scope == "token"):
             scale = memory.shared_array(scales_of(c, span.row, 0), Float32)[0]
-        memory.store_shared_pair(
-            codes_of(c, span.row, span.first_slice) + 8 * c.lane, encode(coding, values, scale)
-        )
+        codes = encode(coding, values, scale)
+        memory.store_shared_pair(codes_of(c, span.row, span.first_slice) + 8 * c.lane, codes)
         place = scales_of(c, span.row, span.first_slice) + 4 * (c.lane >> 4)
         memory.store_shared_word(place, float_bits(scale), c.lane & 15 == 0)
 
@@ -114,10 +113,8 @@ def start(c: Context, window: Window) -> Started:
         _copy(c, window)
         cute.arch.cp_async_commit_group()
         return [], Float32(0.0)
-    static = c.spec.encodes.scope == "static"
-    return _load_spans(c, window, c.warp), memory.global_array(c.p.x_scales, Float32)[
-        0
-    ] if static else Float32(0.0)
+    words, static = _load_spans(c, window, c.warp), c.spec.encodes.scope == "static"
+    return words, memory.global_array(c.p.x_scales, Float32)[0] if static else Float32(0.0)
 
 
 def finish(c: Context, window: Window, started: Started) -> None:

@@ -32,10 +32,8 @@ def _weighted(c: Context, spec: SecondSpec, p: SumParams, row: Int32, column: In
     if spec.scatters:
         return _output(p, Int32(0) if spec.lone else c.token_of_row[row], column)
     near = memory.generic_address(c.shared + spec.layout.spare) - Int64(2 * c.columns.first)
-    base, pitch = (
-        select(p.near_pitch != 0, near, c.p.out),
-        select(p.near_pitch != 0, p.near_pitch, c.p.out_pitch),
-    )
+    base = select(p.near_pitch != 0, near, c.p.out)
+    pitch = select(p.near_pitch != 0, p.near_pitch, c.p.out_pitch)
     return memory.row_address(base + Int64(2 * column), row, pitch)
 
 
@@ -79,10 +77,7 @@ def _publish_rows(c: Context, p: SumParams) -> None:
 
 
 @cute.kernel
-def decode_second(
-    spec: cutlass.Constexpr[SecondSpec],
-    p: SecondParams,
-) -> None:
+def decode_second(spec: cutlass.Constexpr[SecondSpec], p: SecondParams) -> None:
     keep_parameters(p)
     c = Context(spec, p.stream, _own_columns(spec, p.stream.gemm.columns))
     groups = grouping.group_choices(c, grouping.prepare(c))
@@ -90,11 +85,8 @@ def decode_second(
         _publish_rows(c, p.sum)
     cute.arch.griddepcontrol_launch_dependents()
     hints.await_one(c)
-    stream.run(
-        c,
-        Units(Int32(0), Int32(0), groups * c.columns.tiles.value),
-        functools.partial(_write, c, spec, p.sum),
-    )
+    units = Units(Int32(0), Int32(0), groups * c.columns.tiles.value)
+    stream.run(c, units, functools.partial(_write, c, spec, p.sum))
     cute.arch.griddepcontrol_wait()  # in case there were no units
     if cutlass.const_expr(spec.sums):
         _sum(c, spec, p.sum)

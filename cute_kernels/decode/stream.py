@@ -50,12 +50,10 @@ def _channel_terms(c: Context, item: Item) -> list[Terms]:
 def _emit(c: Context, item: Item, sums: list[Float32], terms: list[Terms], write: Writer) -> None:
     tokens = c.own_tokens()
     for i, token in enumerate(tokens):
-        row = item.work.row(token)
+        row, totals = item.work.row(token), sums[i :: len(tokens)]
         weight = {"weight": c.weight_of_row[row]} if c.spec.weighting else {}
         for halves in [(0, 1)] if c.spec.gated else [(0,), (1,)]:
-            value = product.output(
-                c, [sums[len(tokens) * h + i] for h in halves], [terms[h] for h in halves], weight
-            )
+            value = product.output(c, [totals[h] for h in halves], [terms[h] for h in halves], weight)
             column = item.work.first_column + VECTOR * halves[0] + (c.lane >> 2)
             wanted = (token < item.work.rows) & (column < c.columns.end)
             write(row, column, pack(c.spec.dtype, value, value), wanted)
@@ -90,7 +88,7 @@ def _run_rounds(c: Context, window: Window, last: Boolean, scale_bits: Int32, wr
         _store_sums(c, c.warp, sums)
         cute.arch.sync_threads()
         if busy & ((item.chunk == c.chunks.value - 1) | (c.warp == WARPS - 1)):
-            _finish(c.afresh(), item, first, terms, write)
+            _finish(c, item, first, terms, write)
 
 
 def _next_window(c: Context, units: Units) -> tuple[Window, Units]:
@@ -100,12 +98,9 @@ def _next_window(c: Context, units: Units) -> tuple[Window, Units]:
     rows_so_far = own.first_row + own.rows - first_row
     groups = count_lanes((c.lane * tiles < units.end) & (rows_so_far <= c.window.rows))
     count = (cutlass.min(units.end, groups * tiles) - units.first) * c.chunks.value
-    window = Window(
-        units.group, units.first, count, first_row, cute.arch.shuffle_sync(rows_so_far, groups - 1)
-    )
-    return Window(*map(cute.arch.make_warp_uniform, window)), Units(
-        units.group + groups, Int32(0), units.end - groups * tiles
-    )
+    height = cute.arch.shuffle_sync(rows_so_far, groups - 1)
+    window = Window(*map(cute.arch.make_warp_uniform, [units.group, units.first, count, first_row, height]))
+    return window, Units(units.group + groups, Int32(0), units.end - groups * tiles)
 
 
 def _run_window(

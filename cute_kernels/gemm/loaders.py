@@ -36,9 +36,8 @@ def _load_weight_boxes(
 ) -> None:
     spec = c.spec
     with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(
-            c.ring.full(at), spec.slices * spec.tile.channels * SLICE_BYTES
-        )
+        size = spec.slices * spec.tile.channels * SLICE_BYTES
+        cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
         for i in cutlass.range_constexpr(spec.slices):
             origin = weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
             tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)

@@ -101,11 +101,9 @@ def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
 
 
 def _epilogue(c: Context, out: TensorMap, group: Int32, thread: Int32) -> Epilogue:
-    return (
-        TokenwiseEpilogue(c, out, group, thread)
-        if c.spec.tokenwise
-        else ChannelwiseEpilogue(c, group, thread)
-    )
+    if c.spec.tokenwise:
+        return TokenwiseEpilogue(c, out, group, thread)
+    return ChannelwiseEpilogue(c, group, thread)
 
 
 @cute.kernel

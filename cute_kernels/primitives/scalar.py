@@ -27,7 +27,7 @@ def divide_up(value: Any, divisor: Any) -> Int32:
 
 
 class Divisor(NamedTuple):
-    """Divides values below 2**19 in three instructions."""
+    """Divides in three instructions. Exact for dividends below 2**19 and below 2**30 / value."""
 
     value: Int32
     inverse: Int32  # 2**31 over the value, and a little more

@@ -14,9 +14,9 @@ from cute_kernels.specs.routing import MAX_TOP_K, ChoiceParams, Choices
 WARPS = 16
 MOST_SLOTS = 256
 ITEM_CHANNELS, GROUP_ROWS = 16, 8  # the M and N of a warp's MMA
-LONGEST_ROW = 32 * 1024  # bytes of x or of h that a window always holds
+LONGEST_ROW = 31 * 1024  # bytes of x or of h that a window always holds
 SPAN_BYTES = 2 * SLICE_BYTES  # of an input's row, that a warp quantises at once
-HINTS, HINT_BYTES = 128, 16  # spread out, since they are polled
+HINTS, HINT_BYTES = 128, 128  # a line for each, since they are polled
 
 
 class WeightParams(NamedTuple):

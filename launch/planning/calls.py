@@ -80,10 +80,8 @@ def plan_layer(
         choices = routing.plan_choices(plan, operands, shape, router, tokens)
         decode = Decode(plan, gpu, operands, options, order, dtype_name(dtype), *choices)
         h = decode.add_first(given)
-        into_scratch, and_sum = (
-            partial(decode.add_second_into_scratch, h),
-            partial(decode.add_second_and_sum, h),
-        )
+        into_scratch = partial(decode.add_second_into_scratch, h)
+        and_sum = partial(decode.add_second_and_sum, h)
     else:
         gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
         encoded, quantization = gemms.encode("x", given, tokens)

@@ -45,13 +45,15 @@ class Decode(Products):
     def add_first(self, x: Rows | Coded) -> Rows | Coded:
         """Returns h. A block sees too few of its columns to quantise it, unless its scale is static."""
         spec, columns = self._spec(FirstSpec, self.first, "x", x), self.operands["w2"].shape[2]
+        h: Rows | Coded
         if self.options.format and "h_scale" in self.operands:
-            spec = replace(spec, coding=self.options.format.coding(static=True))
-        h = (
-            scratch_codes(self.plan, spec.coding, "h", self.order.rows, columns)
-            if spec.coding
-            else self.scratch_rows(columns)
-        )
+            coding = self.options.format.coding(static=True)
+            spec, h = (
+                replace(spec, coding=coding),
+                scratch_codes(self.plan, coding, "h", self.order.rows, columns),
+            )
+        else:
+            h = self.scratch_rows(columns)
         self.plan.launches.append(Launch(spec, self.gpu.sms, self._stream(spec, "w13", "x", x, h)))
         return h
 
@@ -92,19 +94,11 @@ class Decode(Products):
     ) -> StreamParams:
         w, gemm = self.operands[weights], self.params(weights, given, out)
         gemm = gemm._replace(x_scales=gemm.x_scales or optional_ref(self.operands, f"{name}_scale"))
-        (column, half), (expert, row) = (
-            self.pairs(weights) or (1, VECTOR),
-            (w.dtype.itemsize * s for s in w.strides[:2]),
-        )
+        column, half = self.pairs(weights) or (1, VECTOR)
+        expert, row = (w.dtype.itemsize * stride for stride in w.strides[:2])
         if column * row >= INT32_LIMIT:
             raise ValueError(
                 f"{weights} has strides {list(w.strides)}; to decode, its rows must be under 1 GiB apart"
             )
         layout = WeightParams(Ref(weights), expert, column * row, half * row)
-        return StreamParams(
-            gemm,
-            layout,
-            self.choice_params,
-            spec.window(gemm.depth),
-            self._hints,
-        )
+        return StreamParams(gemm, layout, self.choice_params, spec.window(gemm.depth), self._hints)

@@ -1,13 +1,15 @@
-"""Every kind of kernel compiles for its architectures, to the intended instructions, within its registers."""
+"""Every kind of kernel compiles for its architectures, to the intended instructions, without spills."""
 
 import dataclasses
+import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cute_kernels.specs.base import ARCHITECTURES, param_codes
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
-from cute_kernels.specs.decode import FirstSpec, SecondSpec, StreamSpec
+from cute_kernels.specs.decode import FirstSpec, SecondSpec
 from cute_kernels.specs.gemm import GemmSpec, Tile
 from cute_kernels.specs.product import ACTIVATIONS, Activation, Quant
 from cute_kernels.specs.quantize import Coding, QuantizeSpec
@@ -45,6 +47,7 @@ DECODE = {
     "decode h of one token": first(ROUTED, quant=BLOCK_FP8, encodes=BY_BLOCK, lone=True, slices=3),
     "decode y of one token": second(quant=BLOCK_FP8, encodes=BY_BLOCK, lone=True, slices=3),
     "decode y": second(),
+    "decode y of one token in bf16": second(lone=True, slices=3),
     "decode y of 32": second(32, "float16", shared=True, bias_dtype="float16"),
     "decode y by blocks": second(quant=BLOCK_FP8, encodes=BY_BLOCK),
     "decode y of 1": second(1, quant=Quant("e4m3"), encodes=Coding("e4m3", "token")),
@@ -157,27 +160,23 @@ GEMMS = [
 
 
 @pytest.fixture(scope="module")
-def cubins():
-    with pytest.MonkeyPatch.context() as patch:
+def listings():
+    specs, found = [*GEMMS, *(spec for spec, _ in PORTABLE.values())], {}
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         patch.setenv("PYTHONWARNINGS", "error::DeprecationWarning")  # for the workers
-        specs = [*GEMMS, *(spec for spec, _ in PORTABLE.values())]
-        return {
-            arch: compiler.binaries([s for s in specs if arch in s.architectures], arch)
-            for arch in ARCHITECTURES
-        }
+        for arch in ARCHITECTURES:
+            binaries = compiler.binaries([s for s in specs if arch in s.architectures], arch)
+            found[arch] = dict(
+                zip(binaries, pool.map(disassemble, [b.cubin for b in binaries.values()]), strict=True)
+            )
+    return found
 
 
-def checked_opcodes(spec, binary):
-    listing = disassemble(binary.cubin)
+def checked_opcodes(spec, listing):
     sizes = [struct.calcsize(code) for code in param_codes(spec.params)]
     assert listing.parameter_sizes == [128] * spec.tensor_maps + sizes
     assert listing.reads_block_index
-    if isinstance(
-        spec, StreamSpec
-    ):  # with 64 registers, a few values that outlive the rounds go to the stack
-        assert listing.stack_bytes <= 48
-    else:
-        assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
+    assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
     assert not listing.has_odd_descriptor
     assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
     if listing.opcodes["USETMAXREG"]:  # it would wait for ever for registers that the block lacks
@@ -188,17 +187,17 @@ def checked_opcodes(spec, binary):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("name", PORTABLE)
-def test_portable_kernels(cubins, name, arch):
+def test_portable_kernels(listings, name, arch):
     spec, expected = PORTABLE[name]
-    opcodes = {opcode.replace("CREDUX", "REDUX") for opcode in checked_opcodes(spec, cubins[arch][spec])}
+    opcodes = {opcode.replace("CREDUX", "REDUX") for opcode in checked_opcodes(spec, listings[arch][spec])}
     assert expected <= opcodes
 
 
 @pytest.mark.parametrize(
     "spec", GEMMS, ids=lambda s: f"{s.tile} {s.quant or s.dtype} {s.activation and s.activation.name}"
 )
-def test_hopper_gemms(cubins, spec):
-    opcodes = checked_opcodes(spec, cubins["sm_90a"][spec])
+def test_hopper_gemms(listings, spec):
+    opcodes = checked_opcodes(spec, listings["sm_90a"][spec])
     widths = 1 if spec.tokenwise else spec.tile.tokens // 16
     jobs = widths * spec.mmas * spec.slices * (2 if spec.promotes else 1)  # the last stage is peeled
     assert opcodes["QGMMA" if spec.promotes else "IGMMA" if spec.quant else "HGMMA"] == 4 * jobs

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cute_kernels.specs.base import flatten
-from cute_kernels.specs.decode import StreamSpec, count_of
+from cute_kernels.specs.decode import HINT_BYTES, HINTS, LONGEST_ROW, StreamSpec, count_of
 from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, GemmSpec
 from cute_kernels.specs.product import Activation
 from cute_kernels.specs.routing import SortSpec
@@ -91,7 +91,11 @@ def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, dec
 def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
     model = PRESETS[name]
     needed = 2 * tokens * model.top_k * (model.intermediate + model.hidden)
-    assert needed < workspace_size(tokens, model.make_experts("meta"), model.top_k) < 1.03 * needed
+    assert (
+        needed
+        < workspace_size(tokens, model.make_experts("meta"), model.top_k)
+        < 1.03 * needed + HINTS * HINT_BYTES
+    )
 
 
 def test_one_choice_a_token_needs_no_reduction():
@@ -103,7 +107,10 @@ def test_one_choice_a_token_needs_no_reduction():
 def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
     decode = dataclasses.replace(tactic(16), decode=True)
     assert [len(layer_plan(tokens, choice=decode).launches) for tokens in [1, 128, 129]] == [2, 2, 5]
-    assert len(layer_plan(1, dataclasses.replace(MODEL, hidden=16392), choice=decode).launches) == 4
+    for quant, longest in [(None, LONGEST_ROW // 2), ("fp8_block", LONGEST_ROW)]:
+        fits, beyond = (dataclasses.replace(MODEL, hidden=longest + more, quant=quant) for more in (0, 16))
+        assert layer_plan(2, fits, choice=decode).launches[0].params.window.rows == 1
+        assert len(layer_plan(2, beyond, choice=decode).launches) >= 4
 
 
 @given(st.integers(1, 4096), st.integers(0, 2**19 - 1))
