@@ -88,7 +88,7 @@ def multiply(c: Context, window: Window, item: Item, scale_bits: Int32) -> list[
     place = c.place(window, item.work.row(c.lane & 7))
     tokens = rows.codes_of(c, place, item.chunk * c.spec.slices) + 16 * (c.lane >> 3)
     total = [Float32(0.0)] * (2 * len(places))
-    together = 1 if cutlass.const_expr(c.spec.quant or c.spec.slices > 2) else 2  # more would spill
+    together = 1 if cutlass.const_expr(c.spec.quant is not None or c.spec.slices > 2) else 2  # or it spills
     memory.wait_until_staged()
     cute.arch.sync_warp()
     for index in cutlass.range(c.spec.slices, unroll=together):

@@ -199,7 +199,7 @@ class GemmSpec(ProductSpec):
     @property
     def mma_registers(self) -> int:
         """With two consumers, the block starts with 168 for each thread and then deals them again."""
-        return 232 if self.promotes and not (self.tokenwise and self.gather) else 224
+        return 232 if self.promotes and not (self.gather and self.tile.tokens > 80) else 224
 
     @property
     def loader_registers(self) -> int:
