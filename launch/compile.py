@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 from cute_kernels.specs.base import ARCHITECTURES
+from cute_kernels.specs.decode import StreamSpec
+from cute_kernels.specs.gemm import GemmSpec
 from launch import cli
 from launch.planning.operand import expect_choice
 from launch.planning.tactic import Tactic
@@ -44,14 +46,15 @@ def main(
     needed = set(kernels.for_serving(model, _tactics(model), presorted, normed=bool(ranks)))
     if ranks:
         needed.update(kernels.for_allreduce(model, ranks, norm_quant))
-    specs = [spec for spec in needed if targets[name] in spec.architectures]
+    runs_layers = targets[name] in GemmSpec.architectures
+    specs = [spec for spec in needed if runs_layers or not isinstance(spec, GemmSpec | StreamSpec)]
     with cli.progress_bars() as progress:
         compiler.binaries(specs, targets[name], lambda done, total: progress("Compiling", done, total))
     if any(cache.read(spec, targets[name]) is None for spec in specs):
         raise OSError(f"the kernels could not be saved in {cache.folder()}")
     print(f"{len(specs)} {name} kernels for {cli.describe(model)} are in {cache.folder()}")
     if len(specs) < len(needed):
-        print(f"The grouped GEMMs are not among them: they do not run on {name}.")
+        print(f"The grouped GEMMs and the decode kernels are not among them: they do not run on {name}.")
 
 
 if __name__ == "__main__":

@@ -115,6 +115,25 @@ def test_logits_must_cover_the_experts_of_all_ranks():
     refused("it must be [T=5, E=32]", fused_moe, empty(5, 256), empty(5, 8), experts, Router(2))
 
 
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (empty(5, 2, dtype=torch.int64), "out_ids is int64; it must be int32"),
+        (empty(5, 3, dtype=torch.int32), "it must be [T=5, top_k=2]"),
+        (empty(5, 4, dtype=torch.int32)[:, :2], "out_ids has strides [4, 1]; it must be contiguous"),
+    ],
+)
+def test_out_ids(ids, message):
+    refused(message, fused_moe, empty(5, 256), empty(5, 8), Experts(W13, W2), Router(2), out_ids=ids)
+
+
+def test_scales_beyond_32_bit_offsets():
+    w13, w2 = (empty(*w.shape, dtype=torch.int8) for w in (W13, W2))
+    near, far = empty(8, 256, dtype=torch.float32), empty(8, 2**29, dtype=torch.float32)[:, :256]
+    message = "w2_scale has strides [536870912, 1]; it must span fewer than 2**31 elements"
+    refused(message, Experts, w13, w2, quant="int8_channel", w13_scale=near, w2_scale=far)
+
+
 def test_an_argument_inside_the_workspace():
     experts, workspace = MODEL.make_experts("cpu"), torch.empty(10**6, dtype=torch.uint8)
     x = workspace[512 : 512 + 5 * 512].view(torch.bfloat16).view(5, 256)

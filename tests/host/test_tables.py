@@ -148,6 +148,13 @@ def test_a_table_of_format_1_opens_whole():
         assert entry.measured == bucket["measured"]
 
 
+def test_a_table_of_format_1_with_decode_tactics_opens_whole():
+    ((key, buckets),) = tables.read(SAMPLES / "format-1-decode.json").items()
+    assert key.shape == models.resolve("qwen3-30b-a3b", quant="fp8_block").shape
+    assert [tokens for tokens in BUCKETS if buckets[tokens].tactic.decode] == [1, 2, 4]
+    assert buckets[16384].tactic.gemm1 == Tile(tokens=128, channels=256, schedule="tokenwise")
+
+
 def test_an_allreduce_table_of_format_1_opens_whole():
     ((key, buckets),) = tables.read(SAMPLES / "format-1-allreduce.json").items()
     assert key == Key(H100, AllreduceShape(world=2, hidden=2048))
