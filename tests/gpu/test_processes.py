@@ -14,7 +14,11 @@ from torch import distributed
 
 from launch import Communicator, Experts, Norm, Router, allreduce, fused_moe, reference, shard_experts
 from launch.comm import peers
+from launch.profiling import kernels
 from launch.profiling.allreduce import torchrun_group
+from launch.runtime import compiler
+from launch.runtime.dispatch import H100
+from launch.tuning import models
 from tests.gpu import support
 from tests.gpu.support import SMALL, assert_accurate, assert_same, make_experts, stop_if_dry
 from tests.gpu.test_commands import python
@@ -103,7 +107,13 @@ def test_parallel_layers_equal_the_whole_with_and_without_peer_memory(torchrun):
     assert torchrun(2, __name__).count("is done") == 2
 
 
+def compile_for_the_commands(world):
+    specs = kernels.for_allreduce(models.resolve(), world, None)
+    compiler.binaries([spec for spec in specs if spec.source.kind == "tensor"], H100.arch)
+
+
 def test_profiled_strategies_are_used(torchrun, profiles):
+    compile_for_the_commands(2)
     stop_if_dry()
     assert "Saved in" in torchrun(2, "launch.profile", "--allreduce", "--buckets=1,32")
     (path,) = profiles.glob("*.json")
@@ -115,6 +125,7 @@ def test_profiled_strategies_are_used(torchrun, profiles):
 
 
 def test_the_benchmark_times_nccl_and_separate_steps(torchrun):
+    compile_for_the_commands(torch.cuda.device_count() or 1)
     stop_if_dry()
     printed = torchrun(torch.cuda.device_count(), "launch.bench", "--allreduce", "--tokens=1", "--json")
     (result,) = json.loads(printed[printed.index("{") :])["results"]

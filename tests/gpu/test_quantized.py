@@ -182,4 +182,6 @@ def test_no_scale_is_read_before_its_producer_has_finished(variant, tactic):
 def test_the_default_tactic(profiles, variant):
     experts = quantized_experts(variant, 16, 512, 256)
     for tokens in [1, 50, 5000]:
-        check_steps(*uneven_inputs(tokens, experts, 4), experts, tactic=None)
+        inputs, tactic = uneven_inputs(tokens, experts, 4), launch.explain(tokens, experts, 4).tactic
+        check_steps(*inputs, experts, dataclasses.replace(tactic, decode=False))  # the steps never decode
+        assert_same(run_poisoned(*inputs, experts), run_poisoned(*inputs, experts, tactic=tactic))
