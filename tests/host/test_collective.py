@@ -1,5 +1,6 @@
 """The allreduce with no GPU: its arguments, its strategies, its tables and its reference."""
 
+import dataclasses
 import math
 
 import pytest
@@ -14,7 +15,7 @@ from launch.profiling import kernels
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import selection, tables
 from tests.gpu.support import assert_near
-from tests.host.support import MODEL, empty
+from tests.host.support import MODEL, empty, tactic
 from tests.host.test_arguments import refused
 
 X, SCALE = empty(5, 64), empty(1, dtype=torch.float32)
@@ -108,9 +109,11 @@ def layer_kernels(model, **options):
     return specs
 
 
-def test_a_layer_with_a_sum_and_a_norm_takes_no_more_launches():
-    fused = layer_kernels(MODEL, comm=rank_of(2, hidden=256), norm=Norm())
-    assert len(fused) == len(layer_kernels(MODEL))
+@pytest.mark.parametrize(("decode", "bare", "with_both"), [(False, 4, 4), (True, 2, 3)])
+def test_a_sum_and_a_norm_add_a_launch_only_to_the_decode_kernels(decode, bare, with_both):
+    choice = dataclasses.replace(tactic(16), decode=decode)
+    fused = layer_kernels(MODEL, tactic=choice, comm=rank_of(2, hidden=256), norm=Norm())
+    assert (len(layer_kernels(MODEL, tactic=choice)), len(fused)) == (bare, with_both)
     assert isinstance(fused[-1], AllreduceSpec)
 
 

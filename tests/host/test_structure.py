@@ -26,6 +26,7 @@ LAYERS = [
     [
         "cute_kernels.build",
         "cute_kernels.comm",
+        "cute_kernels.decode",
         "cute_kernels.gemm",
         "cute_kernels.routing",
         "cute_kernels.rows",
