@@ -2,6 +2,9 @@
 
 A group is up to eight rows of one expert, and a tile is 16 weight rows. A unit is a group times a tile,
 and units are numbered by group and then by tile. An item is a chunk of a unit's K: a few slices of it.
+
+A team is a row of the grid. It takes all tokens or, if they are `lone`, one, and counts its tokens, slots
+and rows from its own first.
 """
 
 from typing import NamedTuple
@@ -57,7 +60,12 @@ class Context(Product):
     def __init__(self, spec: StreamSpec, p: StreamParams, columns: Columns) -> None:
         self.spec, self.columns = spec, columns
         self.p, self.weights, self.choices, self.window = p.gemm, p.weights, p.choices, p.window
-        self.hint = p.hints + HINT_BYTES * Int64(cute.arch.block_idx()[0] & (HINTS - 1))
+        top_k, team = spec.choices.top_k, cute.arch.block_idx()[1] if spec.lone else Int32(0)
+        self.first_token, self.first_slot = team, team * top_k
+        self.tokens = Int32(1) if spec.lone else p.choices.route.tokens
+        self.slots = Int32(top_k) if spec.lone else p.gemm.rows
+        block = team * cute.arch.grid_dim()[0] + cute.arch.block_idx()[0]
+        self.hint = p.hints + HINT_BYTES * Int64(block & (HINTS - 1))
         self.thread, self.warp = cute.arch.thread_idx()[0], warp_index()
         self.lane = self.thread & 31
         self.chunks, self.spans = Divisor(*p.window.chunks), Divisor(*p.window.spans)

@@ -9,7 +9,7 @@ from cute_kernels.decode import grouping, hints, stream
 from cute_kernels.decode.context import Columns, Context, Units
 from cute_kernels.gemm.product import address_of
 from cute_kernels.numerics.quantize import e4m3_pairs
-from cute_kernels.primitives.memory import global_array, prefetch_to_l2, store_generic
+from cute_kernels.primitives.memory import global_array, prefetch_to_l2, row_address, store_generic
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import Divisor, divide_up, divisor, unpack
 from cute_kernels.routing import choices
@@ -28,13 +28,14 @@ def _prefetch_inputs(c: Context) -> None:
     spec, p = c.spec.choices, c.choices
     if spec.rule is None:
         for pointer in (choices.id_pointer, choices.weight_pointer):
-            prefetch_to_l2(pointer(spec, p, c.thread).toint(), c.thread < c.p.rows)
+            prefetch_to_l2(pointer(spec, p, c.first_slot + c.thread).toint(), c.thread < c.slots)
     else:
-        route = p.route
-        row = global_array(route.logits, spec.rule.logits_dtype) + Int64(c.warp) * route.logits_token_stride
+        route, token = p.route, c.first_token + c.warp
+        row = global_array(route.logits, spec.rule.logits_dtype) + Int64(token) * route.logits_token_stride
         address = (row + Int64(32 * c.lane) * route.logits_expert_stride).toint()
-        prefetch_to_l2(address, (c.warp < p.route.tokens) & (32 * c.lane < spec.experts))
-    prefetch_to_l2(c.p.x + Int64(128 * c.thread), 64 * c.thread < c.p.depth)
+        prefetch_to_l2(address, (c.warp < c.tokens) & (32 * c.lane < spec.experts))
+    x = row_address(c.p.x, c.first_token, c.p.x_pitch)
+    prefetch_to_l2(x + Int64(128 * c.thread), 64 * c.thread < c.p.depth)
 
 
 def _write(
@@ -42,9 +43,9 @@ def _write(
 ) -> None:
     if c.spec.coding:
         (code,) = e4m3_pairs(c.spec.coding, unpack(c.spec.dtype, word), static_scale)
-        store_generic(address_of(c, row, column), code, 8, wanted)
+        store_generic(address_of(c, c.first_slot + row, column), code, 8, wanted)
     else:
-        store_generic(address_of(c, row, 2 * column), word, 16, wanted)
+        store_generic(address_of(c, c.first_slot + row, 2 * column), word, 16, wanted)
 
 
 def _make_h(c: Context, most_rows: Divisor, blocks: Divisor) -> None:
@@ -54,7 +55,7 @@ def _make_h(c: Context, most_rows: Divisor, blocks: Divisor) -> None:
     units = _own_units(c, grouping.group_choices(c, most_rows), blocks)
     write = functools.partial(_write, c, static_scale)
     if c.spec.one_row:
-        stream.run_one_row(c, units, started or stream.start_one_row(c), write)
+        stream.run_at_once(c, units, Int32(1), started or stream.start_one_row(c), write)
     else:
         stream.run(c, units, write)
 

@@ -48,8 +48,8 @@ def _mask(c: Context, word: Int32 | int, expert: Int32) -> Int32:
 @cute.jit
 def prepare(c: Context) -> Divisor:
     """All that need not wait for the choices. Returns the most rows in a group."""
-    if not c.spec.lone and c.p.rows > 32:
-        words = divide_up(c.p.rows, 32) * c.spec.choices.local_experts
+    if not c.spec.lone and c.slots > 32:
+        words = divide_up(c.slots, 32) * c.spec.choices.local_experts
         for i in cutlass.range(c.thread, words, c.spec.threads, unroll=1):
             memory.store_shared_word(_mask(c, 0, i), Int32(0))
         cute.arch.sync_threads()
@@ -68,7 +68,7 @@ def _routed(c: Context, rule: RoutingRule, token: Int32) -> tuple[Int32, Weigh]:
 @cute.jit
 def _route(c: Context, rule: RoutingRule) -> None:
     ids, weights = _spare(c, _IDS), _spare(c, _WEIGHTS, Float32)
-    for token in cutlass.range(c.warp, c.choices.route.tokens, WARPS, unroll=1):
+    for token in cutlass.range(c.warp, c.tokens, WARPS, unroll=1):
         expert, weigh = _routed(c, rule, token)
         weight = weigh()
         if c.lane < rule.top_k:
@@ -77,15 +77,15 @@ def _route(c: Context, rule: RoutingRule) -> None:
 
 
 def _own_choice(c: Context) -> tuple[_Choice, Weigh]:
-    spec, p, slot = c.spec.choices, c.choices, cutlass.min(c.thread, c.p.rows - 1)
+    spec, p, slot = c.spec.choices, c.choices, c.first_slot + cutlass.min(c.thread, c.slots - 1)
     if spec.rule and c.spec.lone:
-        expert, weigh = _routed(c, spec.rule, Int32(0))
+        expert, weigh = _routed(c, spec.rule, c.first_token)
     else:
         ids = _spare(c, _IDS) + slot if spec.rule else choices.id_pointer(spec, p, slot)
         weights = _spare(c, _WEIGHTS, Float32) + slot if spec.rule else choices.weight_pointer(spec, p, slot)
         expert, weigh = ids[0], functools.partial(Float32, weights[0])
     expert = choices.bin_of(spec, p, divide(slot, spec.top_k)[0], expert)
-    return _Choice(expert, (c.thread < c.p.rows) & (expert < spec.local_experts)), weigh
+    return _Choice(expert, (c.thread < c.slots) & (expert < spec.local_experts)), weigh
 
 
 def _count_in(c: Context, rank: _Rank, word: Int32 | int, mask: Int32) -> _Rank:
@@ -114,7 +114,7 @@ def _enter(c: Context, choice: _Choice, weight: Float32, rank: _Rank, start: Int
         if within == 0:
             rows = cutlass.min(most.value, rank.peers - rank.earlier)
             c.groups[group + later] = group_entry(choice.expert, row, rows)
-    if c.thread < c.p.rows:
+    if c.thread < c.slots:
         c.row_of_slot[c.thread] = select(choice.served, row, -1)
 
 
@@ -149,7 +149,7 @@ def _group_in_warp(c: Context, most: Divisor) -> Int32:
 @cute.jit
 def _group_in_block(c: Context, most: Divisor) -> Int32:
     choice, weigh = _own_choice(c)
-    starts, totals, words = _spare(c, _STARTS), _spare(c, _TOTALS), divide_up(c.p.rows, 32)
+    starts, totals, words = _spare(c, _STARTS), _spare(c, _TOTALS), divide_up(c.slots, 32)
     if choice.served:
         memory.set_shared_bits(_mask(c, c.warp, choice.expert), Int32(1) << c.lane)
     cute.arch.sync_threads()
@@ -182,7 +182,7 @@ def group_choices(c: Context, most: Divisor) -> Int32:
         total = Int32(c.spec.choices.top_k * _GROUP)
     elif cutlass.const_expr(c.spec.lone):  # noqa: SIM114
         total = _group_in_warp(c, most)
-    elif c.p.rows <= 32:
+    elif c.slots <= 32:
         total = _group_in_warp(c, most)
     else:
         total = _group_in_block(c, most)

@@ -75,7 +75,8 @@ def _add_slice(
     for byte in range(0, SLICE_BYTES, 2 * mma.MMA_BYTES):
         b = mma.load_fragments(tokens + index * SLICE_BYTES + byte)
         for i in range(2):
-            a = mma.load_fragments(start + (weights ^ (byte + i * mma.MMA_BYTES)))
+            k = byte + i * mma.MMA_BYTES  # both addresses are the same, but each spills in the other case
+            a = mma.load_fragments((start + weights) ^ k if c.spec.lone else start + (weights ^ k))
             sums = mma.multiply(dtype, a, b[2 * i : 2 * i + 2], sums)
     own = sums[:: 4 // len(total)]
     return [multiply_add(Float32(s), f, t) for s, f, t in zip(own, factors, total, strict=True)]

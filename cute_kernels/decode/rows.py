@@ -41,9 +41,9 @@ def scales_of(c: Context, row: Int32, slice_: Int32 | int) -> Int32:
 
 def _source(c: Context, window: Window, row: Int32) -> Int32:
     if c.spec.one_row:
-        return Int32(0)
+        return c.first_token
     row = window.first_row + cutlass.min(row, window.rows - 1)
-    return c.token_of_row[row] if c.spec.gather else row
+    return c.token_of_row[row] if c.spec.gather else c.first_slot + row
 
 
 def _span(c: Context, window: Window, index: Int32) -> _Span:

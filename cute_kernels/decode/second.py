@@ -23,16 +23,16 @@ def _own_columns(spec: SecondSpec, columns: Int32) -> Columns:
     return Columns(uniform(first), uniform(end), Divisor(*map(uniform, tiles)))
 
 
-def _output(p: SumParams, token: Int32, column: Int32) -> Int64:
-    return memory.row_address(p.out + Int64(2 * column), token, p.out_pitch)
+def _output(c: Context, p: SumParams, token: Int32, column: Int32) -> Int64:
+    return memory.row_address(p.out + Int64(2 * column), c.first_token + token, p.out_pitch)
 
 
 def _weighted(c: Context, spec: SecondSpec, p: SumParams, row: Int32, column: Int32) -> Int64:
     """The generic address of a weighted row's column."""
     if spec.scatters:
-        return _output(p, Int32(0) if spec.lone else c.token_of_row[row], column)
+        return _output(c, p, Int32(0) if spec.lone else c.token_of_row[row], column)
     near = memory.generic_address(c.shared + spec.layout.spare) - Int64(2 * c.columns.first)
-    base = select(p.near_pitch != 0, near, c.p.out)
+    base = select(p.near_pitch != 0, near, memory.row_address(c.p.out, c.first_slot, c.p.out_pitch))
     pitch = select(p.near_pitch != 0, p.near_pitch, c.p.out_pitch)
     return memory.row_address(base + Int64(2 * column), row, pitch)
 
@@ -49,12 +49,13 @@ def _sum_pair(c: Context, spec: SecondSpec, p: SumParams, token: Int32, column: 
     top_k = spec.choices.top_k
     rows = [c.row_of_slot[token * top_k + choice] for choice in range(top_k)]
     if spec.scatters:
-        memory.store_word(_output(p, token, column), Int32(0), rows[0] < 0)
+        memory.store_word(_output(c, p, token, column), Int32(0), rows[0] < 0)
         return
     words = [memory.load_generic_word(_weighted(c, spec, p, row, column), row >= 0) for row in rows]
     if spec.shared:
-        words.append(memory.load_word(p.shared + Int64(token) * p.shared_pitch + Int64(2 * column)))
-    memory.store_word(_output(p, token, column), *sum_in_order(spec.dtype, [[word] for word in words]))
+        shared = p.shared + Int64(c.first_token + token) * p.shared_pitch
+        words.append(memory.load_word(shared + Int64(2 * column)))
+    memory.store_word(_output(c, p, token, column), *sum_in_order(spec.dtype, [[word] for word in words]))
 
 
 @cute.jit
@@ -62,7 +63,7 @@ def _sum(c: Context, spec: cutlass.Constexpr[SecondSpec], p: SumParams) -> None:
     pairs = divisor((c.columns.end - c.columns.first) >> 1)
     if cutlass.const_expr(not spec.scatters):
         cute.arch.sync_threads()
-    for index in cutlass.range(c.thread, c.choices.route.tokens * pairs.value, spec.threads, unroll=1):
+    for index in cutlass.range(c.thread, c.tokens * pairs.value, spec.threads, unroll=1):
         token, pair = pairs.divide(index)
         _sum_pair(c, spec, p, token, c.columns.first + 2 * pair)
 
@@ -70,8 +71,9 @@ def _sum(c: Context, spec: cutlass.Constexpr[SecondSpec], p: SumParams) -> None:
 @cute.jit
 def _publish_rows(c: Context, p: SumParams) -> None:
     """The launch that sums reads them without waiting."""
-    if (cute.arch.block_idx()[0] == 0) & (c.thread < c.p.rows):
-        memory.global_array(p.row_of_slot, Int32)[c.thread] = c.row_of_slot[c.thread]
+    if (cute.arch.block_idx()[0] == 0) & (c.thread < c.slots):
+        row, table = c.row_of_slot[c.thread], memory.global_array(p.row_of_slot, Int32)
+        table[c.first_slot + c.thread] = select(row >= 0, c.first_slot + row, row)
         memory.fence_device()
     cute.arch.sync_threads()
 
@@ -86,7 +88,11 @@ def decode_second(spec: cutlass.Constexpr[SecondSpec], p: SecondParams) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     hints.await_one(c)
     units = Units(Int32(0), Int32(0), groups * c.columns.tiles.value)
-    stream.run(c, units, functools.partial(_write, c, spec, p.sum))
-    cute.arch.griddepcontrol_wait()  # in case there were no units
+    write = functools.partial(_write, c, spec, p.sum)
+    if cutlass.const_expr(spec.roomy):
+        stream.run_at_once(c, units, groups, None, write)
+    else:
+        stream.run(c, units, write)
+        cute.arch.griddepcontrol_wait()  # in case there were no units
     if cutlass.const_expr(spec.sums):
         _sum(c, spec, p.sum)

@@ -119,8 +119,9 @@ def start_one_row(c: Context) -> rows.Started:
     return rows.start(c, Window(*map(Int32, [0, 0, 0, 0, 1])))
 
 
-def run_one_row(c: Context, units: Units, started: rows.Started, write: Writer) -> None:
-    window = Window(units.group, units.first, (units.end - units.first) * c.chunks.value, Int32(0), Int32(1))
+def run_at_once(c: Context, units: Units, height: Int32, started: rows.Started | None, write: Writer) -> None:
+    """For an input whose `height` rows are known to fit in one window."""
+    window = Window(units.group, units.first, (units.end - units.first) * c.chunks.value, Int32(0), height)
     _run_window(c, window, Boolean(True), started, write)
 
 

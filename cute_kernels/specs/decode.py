@@ -93,14 +93,19 @@ class StreamSpec(PortableSpec, ProductSpec):
     blocks_per_sm = 2
 
     choices: Choices
-    lone: bool = False  # there is one token
-    slices: int = 2  # of K, in an item
+    lone: bool = False  # each token has a team of blocks to itself
+    roomy: bool = False  # items are larger, and one window still holds all of a lone token's input
     encodes: Coding | None = None  # the input, which arrives in 16 bits
     coding: Coding | None = None  # of the output, by a static scale, after it is rounded to `dtype`
 
     @property
     def shared_bytes(self) -> int:
         return SM_SHARED_BYTES // self.blocks_per_sm - 1024
+
+    @property
+    def slices(self) -> int:
+        """Of K, in an item."""
+        return 3 if self.roomy else 2
 
     @property
     def slots(self) -> int:

@@ -12,7 +12,7 @@ from cute_kernels.specs.quantize import BLOCK
 from launch.planning import routing
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source
 from launch.planning.codes import Coded, given_codes
-from launch.planning.decode import Decode, can_decode
+from launch.planning.decode import Decode, can_decode, takes_teams
 from launch.planning.gemms import Gemms
 from launch.planning.operand import HALVES, Operands, dtype_name
 from launch.planning.plan import WORKSPACE, Plan, Ref, Rows
@@ -77,8 +77,9 @@ def plan_layer(
     given, shared = _input(plan, operands, options, "x", sizes), shared_rows(plan, operands, sizes, dtype)
     order = Sorted(rows, *map(plan.scratch, [4 * (shape.local_experts + 1), 4 * rows, 4 * rows, 4 * rows, 8]))
     if tactic.decode and can_decode(shape, tokens):
-        choices = routing.plan_choices(plan, operands, shape, router, tokens)
-        decode = Decode(plan, gpu, operands, options, order, dtype_name(dtype), *choices)
+        choices, params = routing.plan_choices(plan, operands, shape, router, tokens)
+        lone = takes_teams(gpu, shape, choices, tokens)
+        decode = Decode(plan, gpu, operands, options, order, dtype_name(dtype), choices, params, lone)
         h = decode.add_first(given)
         into_scratch = partial(decode.add_second_into_scratch, h)
         and_sum = partial(decode.add_second_and_sum, h)

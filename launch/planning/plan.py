@@ -50,6 +50,7 @@ class Launch(NamedTuple):
     maps: tuple[TensorMap, ...] = ()
     overlap: bool = True  # it may start before the previous launch has ended
     cluster: int = 1
+    teams: int = 1  # each of `blocks` blocks
 
     @property
     def values(self) -> list[Any]:

@@ -65,6 +65,19 @@ class LayerShape(NamedTuple):
     def w13_rows(self) -> int:
         return self.intermediate * (2 if self.gated else 1)
 
+    @property
+    def row_bytes(self) -> int:
+        """Of the longer of x and h, as they are multiplied."""
+        return self._weight_bytes * max(self.hidden, self.intermediate)
+
+    @property
+    def expert_bytes(self) -> int:
+        return self._weight_bytes * self.hidden * (self.w13_rows + self.intermediate)
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 1 if self.format else 2
+
 
 class AllreduceShape(NamedTuple):
     """The same for an allreduce."""

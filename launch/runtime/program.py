@@ -18,7 +18,7 @@ def _configure(launch: Launch) -> Any:
     overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(launch.overlap)
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, launch.teams, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.spec.threads, 1, 1
     config.sharedMemBytes = launch.spec.shared_bytes
     attributes = [overlap]

@@ -99,15 +99,13 @@ def estimate(
 
 def prefers_decode(shape: LayerShape, tokens: int) -> bool:
     """The decode kernels start sooner, but stream a little slower, and read a crowded expert again."""
-    element = 1 if shape.format else 2
     if not can_decode(shape, tokens):
         return False
-    row_bytes = element * max(shape.hidden, shape.intermediate)
-    group_rows, loads = min(GROUP_ROWS, LONGEST_ROW // row_bytes), list(_expert_loads(shape, tokens))
+    group_rows, loads = min(GROUP_ROWS, LONGEST_ROW // shape.row_bytes), list(_expert_loads(shape, tokens))
     hit = sum(experts for _, experts in loads)
     reads = sum(experts * ceil_div(rows, group_rows) for rows, experts in loads)
     lost = (1.08 if shape.format else 1.02) * reads - hit
-    return tokens == 1 or lost * element * shape.hidden * (shape.w13_rows + shape.intermediate) < _DECODE_LEAD
+    return tokens == 1 or lost * shape.expert_bytes < _DECODE_LEAD
 
 
 @functools.lru_cache(maxsize=1024)

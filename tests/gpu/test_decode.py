@@ -23,13 +23,16 @@ from tests.gpu.support import (
 )
 from tests.gpu.test_streams import capture, check_waits_for
 
-TOKENS = [1, 5, 64]  # at top-2 or more: kernels of their own, one warp's slots, and several warps'
+TOKENS = [1, 3, 5, 64]  # at top-2 or more: a lone token, teams, one warp's slots, and several warps'
 LLAMA4 = Router(1, scoring="sigmoid", renormalize=False)
 
 
 def check_quantized(x, ids, weights, experts):
     """Among few values of h, one that is near a tie can outweigh all else. So many calls make up the rows."""
-    parts = [slice(start, start + size) for start, size in [*((i, 1) for i in range(40)), (40, 5), (45, 64)]]
+    parts = [
+        slice(start, start + size)
+        for start, size in [*((i, 1) for i in range(30)), (30, 4), (34, 6), (40, 5), (45, 64)]
+    ]
     actual = torch.cat([run_poisoned(x[p], ids[p], weights[p], experts, tactic=DECODE) for p in parts])
     assert support.DRY or error_of(actual, reference.fused_experts(x, ids, weights, experts)) <= 1e-2
 
@@ -48,7 +51,7 @@ def check_quantized(x, ids, weights, experts):
 )
 def test_odd_sizes(count, top_k, hidden, inter):
     experts = make_experts(count, hidden, inter)
-    for tokens in [1, 2, 32 // top_k + 1, 256 // top_k]:
+    for tokens in [1, 2, 6, 32 // top_k + 1, 256 // top_k]:
         check_layer(*make_inputs(tokens, experts, top_k), experts, DECODE)
 
 
@@ -86,6 +89,18 @@ def test_other_ranks_experts_and_a_count_on_the_device(top_k):
             check_layer(x, ids, weights, experts, DECODE, num_tokens=torch.tensor(live, dtype=torch.int32))
 
 
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_a_token_in_a_team_gets_the_bits_that_it_gets_alone(top_k):
+    experts = make_experts(8, 4104, 88)
+    x, ids, weights = make_inputs(6, experts, top_k)
+    ids[1], ids[3, 0], ids[4] = -1, 8, ids[2]
+    alone = [check_layer(*(t[i : i + 1] for t in (x, ids, weights)), experts, DECODE) for i in range(6)]
+    for tokens in [2, 3, 4]:
+        actual = run_poisoned(x[-tokens:], ids[-tokens:], weights[-tokens:], experts, tactic=DECODE)
+        assert_same(actual, torch.cat(alone[-tokens:]))
+    assert_same(run_poisoned(x[:3], ids[:3], weights[:3], experts, tactic=DECODE), torch.cat(alone[:3]))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_format_with_outliers(variant):
     experts = quantized_experts(variant, 8, 1296, 592)
@@ -112,7 +127,7 @@ def test_formats_with_other_options(variant, options):
 def test_quantised_input_gives_the_same_bits_and_bad_rows_stay_alone(variant):
     experts = quantized_experts(variant)
     x, ids, weights = uneven_inputs(50, experts)
-    for tokens in [1, 50]:
+    for tokens in [1, 4, 50]:
         clean = fused_experts(x[:tokens], ids[:tokens], weights[:tokens], experts, tactic=DECODE)
         given = Quantized(*encode(x[:tokens], experts._options.format, None))
         assert_same(fused_experts(given, ids[:tokens], weights[:tokens], experts, tactic=DECODE), clean)
@@ -167,7 +182,7 @@ def test_no_input_is_read_before_its_producer_has_finished(tokens):
     check_waits_for(lambda: fused_moe(x, logits, experts, Router(2), tactic=DECODE), [x, logits, *held])
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("tokens", [1, 2, 16])
 @pytest.mark.parametrize("variant", [None, "fp8_block"])
 def test_10000_replays_give_the_same_bits(variant, tokens):
     experts = quantized_experts(variant, 16, 2048, 768) if variant else make_experts(16, 2048, 768)

@@ -85,7 +85,7 @@ def run_decodes():
     formats = [
         quantized_experts(variant, 5, 144, 80) for variant in ["fp8_block ue8m0", "int8_channel smooth"]
     ]
-    for experts, tokens in itertools.product([plain, *formats], [1, 9, 128]):
+    for experts, tokens in itertools.product([plain, *formats], [1, 3, 9, 128]):
         x, ids, weights = uneven_inputs(tokens, experts)
         launch.fused_experts(x, ids, weights, experts, tactic=DECODE)
         if experts is plain:

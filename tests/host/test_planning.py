@@ -44,7 +44,7 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
         tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
     )
     assert len(plan.launches) <= (6 if model.quant else 5)
-    for spec, blocks, params, maps, _, cluster in plan.launches:
+    for spec, blocks, params, maps, _, cluster, teams in plan.launches:
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
         assert len(maps) == spec.tensor_maps
@@ -64,7 +64,8 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
             assert (blocks > params.blocks) == bool(spec.quantize)
         if isinstance(spec, StreamSpec):
             stream = getattr(params, "stream", params)
-            assert stream.gemm.rows <= spec.slots
+            assert stream.gemm.rows <= teams * spec.slots
+            assert (blocks * teams, teams) == (H100.sms, tokens if spec.lone else 1)
             assert 0 < stream.window.rows * stream.window.pitch <= spec.shared_bytes - spec.layout.window
             assert (
                 spec.lone or 4 * (spec.slots // 32) * model.experts <= spec.shared_bytes - spec.layout.window
@@ -109,8 +110,21 @@ def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
     assert [len(layer_plan(tokens, choice=decode).launches) for tokens in [1, 128, 129]] == [2, 2, 5]
     for quant, longest in [(None, LONGEST_ROW // 2), ("fp8_block", LONGEST_ROW)]:
         fits, beyond = (dataclasses.replace(MODEL, hidden=longest + more, quant=quant) for more in (0, 16))
-        assert layer_plan(2, fits, choice=decode).launches[0].params.window.rows == 1
+        assert layer_plan(7, fits, choice=decode).launches[0].params.window.rows == 1
         assert len(layer_plan(2, beyond, choice=decode).launches) >= 4
+
+
+def test_tokens_get_teams_if_they_fill_the_gpu_evenly_and_seldom_share_experts():
+    decode, llama = dataclasses.replace(tactic(16), decode=True), Model(128, 1, 5120, 1024)
+
+    def teams(model, **tensors):
+        return [layer_plan(n, model, choice=decode, **tensors).launches[0].teams for n in [1, 2, 4, 5, 12]]
+
+    assert teams(llama) == [1, 2, 4, 1, 1]
+    assert teams(PRESETS["qwen3-30b-a3b"]) == [1, 2, 1, 1, 1]
+    assert teams(PRESETS["mixtral-8x7b"]) == [1] * 5
+    assert teams(dataclasses.replace(llama, ep=2)) == [1] * 5
+    assert teams(llama, num_tokens=empty(1, dtype=torch.int32)) == [1] * 5
 
 
 @given(st.integers(1, 4096), st.integers(0, 2**19 - 1))
