@@ -5,7 +5,7 @@ shared memory: first the number of its slots in that bin, then the row that its 
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.memory import global_array
@@ -16,7 +16,7 @@ from cute_kernels.routing.choices import bin_of_slot, weight_pointer
 from cute_kernels.routing.route import route_token
 from cute_kernels.rows.quantize import quantize_rows
 from cute_kernels.specs.base import ceil_div
-from cute_kernels.specs.routing import SortParams, SortSpec
+from cute_kernels.specs.routing import COUNTERS, SortParams, SortSpec
 
 
 def _block_count(spec: SortSpec, cursors: cute.Pointer, bin_: Int32) -> Int32:
@@ -118,8 +118,8 @@ def _sort_block(spec: SortSpec, p: SortParams) -> None:
         for bin_ in range(thread, spec.bins, spec.threads):
             global_array(p.histograms, Int32)[block * spec.bins + bin_] = _block_count(spec, cursors, bin_)
     else:
-        if (p.counters != 0) & (block + thread == 0):
-            global_array(p.counters, Int64)[0] = Int64(0)
+        if (p.counters != 0) & (block == 0) & (thread < COUNTERS):
+            global_array(p.counters, Int32)[thread] = Int32(0)
         _counts_to_rows(spec, p, cursors)
         _place(spec, p, own_cursors, first, end)
 

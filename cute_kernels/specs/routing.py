@@ -9,6 +9,7 @@ from cute_kernels.specs.quantize import QuantizeParams, QuantizeSpec
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32  # a lane for each choice
 MAX_GROUPS = 32  # a lane for each group
+COUNTERS = 32  # one for each GEMM launch that can follow a sort
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 
 
@@ -83,7 +84,7 @@ class SortParams(NamedTuple):
     token_of_row: Address  # int32 [slots]
     weight_of_row: Address  # float32 [slots]
     row_of_slot: Address  # int32 [slots], -1 if the slot is skipped
-    counters: Address  # if not 0, an int64 to zero
+    counters: Address  # if not 0, `COUNTERS` int32s to zero
     blocks: Int  # that sort. Any others quantise.
     quantize: QuantizeParams
 

@@ -191,6 +191,10 @@ def add_allreduce(
         plan.launches.append(Launch(spec, clusters * cluster, params, cluster=cluster))
 
 
+def tensor_source(rows: Rows) -> tuple[Source, dict[str, Any]]:
+    return Source("tensor"), _rows_fields("x", rows)
+
+
 def sorted_source(
     rows: Rows, row_of_slot: Ref | None, top_k: int, shared: Rows | None
 ) -> tuple[Source, dict[str, Any]]:
@@ -239,7 +243,7 @@ def plan_allreduce(gpu: Gpu, operands: Operands, tail: Tail) -> Plan:
         given, (source, fields) = operands["rows"], _dense_source(plan, operands)
     else:
         given = operands["x"].expect({"T": None, "H": None}, HALVES)
-        source, fields = Source("tensor"), _rows_fields("x", readable(plan, given))
+        source, fields = tensor_source(readable(plan, given))
     shape = {"T": given.shape[-2], "H": given.shape[-1]}
     add_allreduce(plan, gpu, operands, tail, source, fields, shape, given.dtype)
     return plan

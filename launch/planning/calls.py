@@ -9,8 +9,9 @@ import torch
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.decode import HINT_BYTES, HINTS
 from cute_kernels.specs.quantize import BLOCK
-from launch.planning import routing
-from launch.planning.allreduce import Tail, add_allreduce, sorted_source
+from cute_kernels.specs.routing import COUNTERS
+from launch.planning import routing, slabs
+from launch.planning.allreduce import Tail, add_allreduce, sorted_source, tensor_source
 from launch.planning.codes import Coded, given_codes
 from launch.planning.decode import Decode, can_decode, takes_teams
 from launch.planning.gemms import Gemms
@@ -51,6 +52,11 @@ def _check_workspace(plan: Plan, operands: Operands) -> None:
             )
 
 
+def _order_bytes(shape: LayerShape, rows: int) -> list[int]:
+    """Of the fields of a `Sorted`."""
+    return [4 * (shape.local_experts + 1), *[4 * rows] * 3, 4 * COUNTERS]
+
+
 def plan_route(gpu: Gpu, operands: Operands, router: RouterOptions) -> Plan:
     plan = Plan()
     routing.add_route(plan, operands, router)
@@ -75,7 +81,7 @@ def plan_layer(
 
     plan, sizes = Plan(), {"T": tokens, "H": hidden}
     given, shared = _input(plan, operands, options, "x", sizes), shared_rows(plan, operands, sizes, dtype)
-    order = Sorted(rows, *map(plan.scratch, [4 * (shape.local_experts + 1), 4 * rows, 4 * rows, 4 * rows, 8]))
+    order = Sorted(rows, *map(plan.scratch, _order_bytes(shape, rows)))
     if tactic.decode and can_decode(shape, tokens):
         choices, params = routing.plan_choices(plan, operands, shape, router, tokens)
         lone = takes_teams(gpu, shape, choices, tokens)
@@ -93,6 +99,10 @@ def plan_layer(
     if tail is None:
         with writable(plan, operands, sizes, dtype) as out:
             and_sum(shared, out)
+    elif len(slabs.slabs_of(tokens, top_k, hidden)) > 1:
+        sums = Rows(plan.scratch(2 * tokens * hidden), 2 * hidden)
+        and_sum(shared, sums)
+        add_allreduce(plan, gpu, operands, tail, *tensor_source(sums), sizes, dtype)
     else:
         source = sorted_source(into_scratch(), order.row_of_slot, top_k, shared)
         add_allreduce(plan, gpu, operands, tail, *source, sizes, dtype)
@@ -110,12 +120,11 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
         max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True)),
     )
     for size in [
-        8,
-        4 * bins,
+        *_order_bytes(shape, rows),
         max(4 * bins * blocks, HINTS * HINT_BYTES),
-        *[4 * rows] * 5,
+        *[4 * rows] * 2,
         2 * rows * shape.intermediate,
-        2 * rows * shape.hidden,
+        *slabs.most_bytes(tokens, shape.top_k, shape.hidden),
     ]:
         plan.scratch(size)
     for count, columns in [(tokens, shape.hidden), (rows, shape.intermediate)] if shape.format else []:

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from cute_kernels.specs.base import VECTOR, ceil_div, round_up
-from cute_kernels.specs.gemm import PANEL_ROWS, SLICE, GemmSpec, Tile
+from cute_kernels.specs.gemm import PANEL_ROWS, SLICE, GemmParams, GemmSpec, Tile
 from cute_kernels.specs.product import ProductSpec
 from cute_kernels.specs.quantize import BLOCK, QuantizeSpec
 from cute_kernels.specs.rows import ReduceParams, ReduceSpec
 from launch.planning.codes import Coded, Quantization, coding_of, quantization, scratch_codes
 from launch.planning.formats import CODES_VECTOR
-from launch.planning.plan import BoxLayout, Launch, Rows, TensorMap
+from launch.planning.plan import BoxLayout, Launch, Ref, Rows, TensorMap
 from launch.planning.products import Products
+from launch.planning.slabs import Slab, slabs_of
 from launch.planning.weights import depth_of, weight_map
 
 _BAND_BYTES = 16 * 2**20  # of input, kept in L2 while an expert's weights pass over it
@@ -52,13 +53,15 @@ class Gemms(Products):
         self.add_first(tile, x, h)
         return self.add_encoding("h", h, rows)
 
-    def add_second(self, tile: Tile, h: Rows | Coded, out: Rows, scatter: bool = False) -> None:
+    def add_second(
+        self, tile: Tile, h: Rows | Coded, out: Rows, scatter: bool = False, slab: Slab | None = None
+    ) -> None:
         boxes = tile.schedule == "tokenwise" and depth_of(self.operands["w2"]) <= _SHORT_DEPTH and not scatter
         spec = self._spec(self.second, tile, scatter=scatter, early_weights=True, stores_boxes=boxes)
         # It reads the sort's results without waiting, which is safe only after our GEMM1.
         launches = self.plan.launches
         follows_first = any(isinstance(launch.spec, GemmSpec) for launch in launches)
-        launches.append(self._launch(spec, "w2", h, out)._replace(overlap=follows_first))
+        launches.append(self._launch(spec, "w2", h, out, slab)._replace(overlap=follows_first))
 
     def add_second_into_scratch(self, tile: Tile, h: Rows | Coded) -> Rows:
         rows = self.scratch_rows(self.operands["w2"].shape[1])
@@ -72,12 +75,17 @@ class Gemms(Products):
         if top_k == 1 and shared is None:
             self.add_second(tile, h, out, scatter=True)
             return
-        hidden, rows = self.operands["w2"].shape[1], self.add_second_into_scratch(tile, h)
-        spec = ReduceSpec(self.dtype, top_k, shared is not None)
-        base, pitch = shared or (0, 0)
-        params = ReduceParams(rows.base, self.order.row_of_slot, base, pitch, out.base, out.pitch, hidden)
-        blocks = self.order.rows // top_k * ceil_div(hidden, spec.threads * VECTOR)
-        self.plan.launches.append(Launch(spec, blocks, params))
+        tokens, spec = self.order.rows // top_k, ReduceSpec(self.dtype, top_k, shared is not None)
+        slabs = slabs_of(tokens, top_k, self.operands["w2"].shape[1])
+        rows = self.scratch_rows(slabs[0].columns).base
+        for slab in slabs:
+            self.add_second(tile, h, Rows(rows, 2 * slab.columns), slab=slab)
+            term = shared.from_column(slab.first) if shared else (0, 0)
+            params = ReduceParams(
+                rows, self.order.row_of_slot, *term, *out.from_column(slab.first), slab.columns
+            )
+            blocks = tokens * ceil_div(slab.columns, spec.threads * VECTOR)
+            self.plan.launches.append(Launch(spec, blocks, params))
 
     def _spec(self, product: ProductSpec, tile: Tile, **fields: Any) -> GemmSpec:
         capacity = round_up(self.operands["w2"].shape[0], _CAPACITY_STEP)
@@ -86,22 +94,38 @@ class Gemms(Products):
             raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
         return spec
 
-    def _launch(self, spec: GemmSpec, weights: str, x: Rows | Coded, out: Rows | Coded) -> Launch:
+    def _narrowed(self, spec: GemmSpec, params: GemmParams, slab: Slab) -> GemmParams:
+        def moved(name: str, elements: int) -> Ref | int:
+            return Ref(name, elements * self.operands[name].dtype.itemsize) if name in self.operands else 0
+
+        scale_row = slab.first * params.scale_column_step // (BLOCK if spec.block_scaled else 1)
+        return params._replace(
+            columns=slab.columns,
+            bias=moved("b2", slab.first * params.bias_column_stride),
+            weight_scales=moved("w2_scale", scale_row * params.scale_row_stride),
+        )
+
+    def _launch(
+        self, spec: GemmSpec, weights: str, x: Rows | Coded, out: Rows | Coded, slab: Slab | None = None
+    ) -> Launch:
         tile, order, (experts, channels, _) = spec.tile, self.order, self.operands[weights].shape
-        params = self.params(weights, x, out)
+        params, turn, rows = self.params(weights, x, out), int(weights == "w2"), range(channels)
+        if slab:
+            params, turn = self._narrowed(spec, params, slab), turn + slab.number
+            rows = range(slab.first, slab.first + slab.columns)
         params = params._replace(
             band=max(1, min(64, _BAND_BYTES // (2 * params.depth * tile.tokens))),
-            counter=order.counters.plus(4 * (weights == "w2")) if order.counters else 0,
+            counter=order.counters.plus(4 * turn) if order.counters else 0,
         )
         if spec.block_scaled and spec.tokenwise and params.scale_pair_step % (BLOCK // 2) > 1:
             spec = replace(spec, scale_span=2 * CODES_VECTOR)
-        first = weight_map(self.operands[weights], tile.channels, self.pairs(weights))
+        first = weight_map(self.operands[weights], rows, tile.channels, self.pairs(weights))
         second = TensorMap(x.base, BoxLayout((params.depth, order.rows), (x.pitch,), (SLICE, spec.token_box)))
         third = TensorMap(
             out.base, BoxLayout((params.columns, order.rows), (out.pitch,), (SLICE, PANEL_ROWS))
         )
         most_token_tiles = min(order.rows, experts + order.rows // tile.tokens)
-        blocks = min(self.gpu.sms * tile.blocks_per_sm, most_token_tiles * ceil_div(channels, tile.channels))
+        blocks = min(self.gpu.sms * tile.blocks_per_sm, most_token_tiles * ceil_div(len(rows), tile.channels))
         return Launch(
             spec,
             blocks,

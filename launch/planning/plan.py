@@ -29,6 +29,9 @@ class Rows(NamedTuple):
     base: Ref
     pitch: int  # bytes
 
+    def from_column(self, column: int) -> "Rows":
+        return Rows(self.base.plus(2 * column), self.pitch)
+
 
 class BoxLayout(NamedTuple):
     """A tensor map without its address. Innermost first; the first stride, one element, is implied."""

@@ -79,7 +79,7 @@ class Sorted(NamedTuple):
     token_of_row: Ref | None = None
     weight_of_row: Ref | None = None
     row_of_slot: Ref | None = None
-    counters: Ref | None = None  # zeroed by the sort: an int32 for each GEMM that follows it
+    counters: Ref | None = None  # zeroed by the sort: an int32 for each GEMM launch that follows it
 
 
 def count_slots(tokens: int, top_k: int) -> int:

@@ -133,9 +133,9 @@ def activation_dtype(operands: Operands, options: ExpertOptions, name: str) -> t
     return options.decoded
 
 
-def weight_map(w: Operand, channels: int, pairs: tuple[int, int] | None = None) -> TensorMap:
-    """Boxes of `channels` rows. With `pair_strides`, eight rows of each half alternate in a box."""
-    (experts, rows, _), size = w.shape, w.dtype.itemsize
+def weight_map(w: Operand, part: range, channels: int, pairs: tuple[int, int] | None = None) -> TensorMap:
+    """Boxes of `channels` of the rows in `part`. With `pairs`, eight rows of each half alternate in a box."""
+    experts, rows, size = w.shape[0], len(part), w.dtype.itemsize
     depth, row = depth_of(w), size * w.strides[1]
     expert = size * w.strides[0] if experts > 1 else rows * row
     if pairs is None:
@@ -144,4 +144,4 @@ def weight_map(w: Operand, channels: int, pairs: tuple[int, int] | None = None) 
         column, pair = pairs[0] * row, pairs[1] * row
         sizes, box = (depth, 8, 2, rows // 16, experts), (SLICE, 8, 2, channels // 16, 1)
         layout = BoxLayout(sizes, (column, pair, 8 * column, expert), box)
-    return TensorMap(Ref(w.name), layout)
+    return TensorMap(Ref(w.name, part.start * row), layout)

@@ -10,14 +10,15 @@ from cute_kernels.specs.base import flatten
 from cute_kernels.specs.decode import HINT_BYTES, HINTS, LONGEST_ROW, StreamSpec, count_of
 from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, GemmSpec
 from cute_kernels.specs.product import Activation
-from cute_kernels.specs.routing import SortSpec
+from cute_kernels.specs.routing import COUNTERS, SortSpec
 from launch import Tactic, Tile, fused_moe, workspace_size
 from launch.planning.formats import FORMATS
 from launch.planning.plan import WORKSPACE, Ref
+from launch.planning.slabs import most_bytes, slabs_of
 from launch.profiling import kernels
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import cost
-from launch.tuning.models import PRESETS, Model
+from launch.tuning.models import PRESETS, Model, resolve
 from launch.tuning.space import FP8_TILES, TILES, tiles_for
 from tests.host.support import MODEL, empty, layer_plan, tactic
 
@@ -43,7 +44,10 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
     plan = layer_plan(
         tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
     )
-    assert len(plan.launches) <= (6 if model.quant else 5)
+    slabs = len(slabs_of(tokens, model.top_k, model.hidden))
+    assert len(plan.launches) <= (4 if model.quant else 3) + 2 * slabs
+    counters = [launch.params.counter for launch in plan.launches if isinstance(launch.spec, GemmSpec)]
+    assert len(set(counters)) == len(counters) <= COUNTERS
     for spec, blocks, params, maps, _, cluster, teams in plan.launches:
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
@@ -88,7 +92,7 @@ def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, dec
 
 
 @pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("tokens", [8, 512, 16384])
+@pytest.mark.parametrize("tokens", [8, 512, 4096])
 def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
     model = PRESETS[name]
     needed = 2 * tokens * model.top_k * (model.intermediate + model.hidden)
@@ -97,6 +101,25 @@ def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
         < workspace_size(tokens, model.make_experts("meta"), model.top_k)
         < 1.03 * needed + HINTS * HINT_BYTES
     )
+
+
+@pytest.mark.parametrize("quant", [None, "fp8_block"])
+def test_long_prefills_go_by_slabs_and_their_scratch_grows_no_faster_than_the_tokens(quant):
+    experts = resolve("deepseek-v3", tp=8, quant=quant).make_experts("meta")
+    size, tenfold = (workspace_size(tokens, experts, 8) for tokens in [16384, 163840])
+    assert size < 2**30
+    assert tenfold < 10 * size
+
+
+@given(models(), token_counts, st.integers(0, 200_000))
+def test_slabs_cover_the_columns_within_the_bytes_of_any_larger_call(model, tokens, spare):
+    slabs = slabs_of(tokens, model.top_k, model.hidden)
+    assert [c for slab in slabs for c in range(slab.first, slab.first + slab.columns)] == [
+        *range(model.hidden)
+    ]
+    assert all(slab.first % 256 == 0 and slab.columns <= slabs[0].columns for slab in slabs)
+    needed = 2 * tokens * (model.top_k * slabs[0].columns + model.hidden * (len(slabs) > 1))
+    assert needed <= sum(most_bytes(tokens + spare, model.top_k, model.hidden))
 
 
 def test_one_choice_a_token_needs_no_reduction():

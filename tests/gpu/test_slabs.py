@@ -1,0 +1,59 @@
+"""A layer that is summed a slab of columns at a time gives the same bits."""
+
+import functools
+
+import pytest
+import torch
+
+import launch
+from launch import Norm
+from launch.planning import slabs
+from launch.runtime.dispatch import forget_plans
+from tests.gpu.formats import VARIANTS, quantized_experts, uneven_inputs
+from tests.gpu.support import FAMILIES, SMALL, TOKENWISE, assert_same, make_experts, make_inputs, run_poisoned
+
+TOKENS, TOP_K, HIDDEN = 3000, 8, 1296
+
+
+@pytest.fixture
+def in_slabs(monkeypatch):
+    def run(call):
+        with monkeypatch.context() as patch:
+            patch.setattr(slabs, "_BYTES", 0)
+            assert [slab.columns for slab in slabs.slabs_of(TOKENS, TOP_K, HIDDEN)] == [512, 512, 272]
+            forget_plans()
+            try:
+                return call()
+            finally:
+                forget_plans()
+
+    return run
+
+
+@pytest.mark.parametrize("tactic", FAMILIES, ids=str)
+def test_with_biases_skipped_choices_and_a_shared_term(in_slabs, tactic):
+    experts = make_experts(12, HIDDEN, 88, bias=torch.bfloat16)
+    x, ids, weights = make_inputs(TOKENS, experts, TOP_K, count=14)
+    call = functools.partial(run_poisoned, x, ids, weights, experts, shared=x, tactic=tactic)
+    assert_same(in_slabs(call), call())
+
+
+@pytest.mark.parametrize("tactic", [SMALL, TOKENWISE], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_format(in_slabs, variant, tactic):
+    experts = quantized_experts(variant, 12, HIDDEN)
+    call = functools.partial(run_poisoned, *uneven_inputs(TOKENS, experts, TOP_K), experts, tactic=tactic)
+    assert_same(in_slabs(call), call())
+
+
+def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
+    experts = make_experts(12, HIDDEN, 88)
+    x, ids, weights = make_inputs(TOKENS, experts, TOP_K)
+    layer = functools.partial(
+        launch.fused_experts, topk_ids=ids, topk_weights=weights, experts=experts, tactic=SMALL
+    )
+    order, copy = launch.sort_by_expert(ids, weights, experts), x.clone()
+    h = launch.grouped_gemm1(x, order, experts, tactic=SMALL)
+    assert_same(in_slabs(lambda: launch.grouped_gemm2(h, order, experts, tactic=SMALL)), layer(x))
+    assert_same(in_slabs(lambda: layer(copy, out=copy)), layer(x))
+    assert_same(in_slabs(lambda: layer(x, norm=Norm()).out), layer(x, norm=Norm()).out)
