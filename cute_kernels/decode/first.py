@@ -7,7 +7,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cute_kernels.decode import grouping, hints, stream
 from cute_kernels.decode.context import Columns, Context, Units
-from cute_kernels.gemm.product import address_of
+from cute_kernels.gemm.product import address_of, load_static_scale
 from cute_kernels.numerics.quantize import e4m3_pairs
 from cute_kernels.primitives.memory import global_array, prefetch_to_l2, row_address, store_generic
 from cute_kernels.primitives.ptx import keep_parameters
@@ -49,7 +49,7 @@ def _write(
 
 
 def _make_h(c: Context, most_rows: Divisor, blocks: Divisor) -> None:
-    static_scale = global_array(c.p.out_scales, Float32)[0] if c.spec.coding else None
+    static_scale = load_static_scale(c)
     crowded = c.spec.choices.rule and c.spec.encodes  # registers cannot hold both x and the logits
     started = stream.start_one_row(c) if c.spec.one_row and not crowded else None
     units = _own_units(c, grouping.group_choices(c, most_rows), blocks)

@@ -42,6 +42,10 @@ def weight_coordinates(c: Product, work: Work, k: Int32) -> Coordinates:
     return (k, 0, 0, column >> 3, work.expert) if c.spec.gated else (k, column, work.expert)
 
 
+def token_of(c: Product, row: Int32) -> Int32:
+    return global_array(c.p.token_of_row, Int32)[row]
+
+
 def address_of(c: Product, row: Int32, byte: Int32) -> Int64:
     return c.p.out + Int64(byte) + Int64(row) * Int64(c.p.out_pitch)
 
@@ -79,12 +83,17 @@ def weight_scale_value(c: Product, bits: Int32) -> Float32:
     return bits_float(select(bits > 0, bits << 23, 1 << 22) if c.spec.ue8m0 else bits)
 
 
+def load_static_scale(c: Product) -> Float32 | None:
+    static = c.spec.coding and c.spec.coding.scope == "static"
+    return global_array(c.p.out_scales, Float32)[0] if static else None
+
+
 def load_token_terms(c: Product, row: Int32) -> Terms:
     def weight() -> Float32:
         return global_array(c.p.weight_of_row, Float32)[row]
 
     def scale() -> Float32:
-        token = global_array(c.p.token_of_row, Int32)[row] if c.spec.gather else row
+        token = token_of(c, row) if c.spec.gather else row
         return global_array(token_scale_address(c, token), Float32)[0]
 
     loads = {"weight": weight, "scale": scale}

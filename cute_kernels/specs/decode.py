@@ -96,7 +96,6 @@ class StreamSpec(PortableSpec, ProductSpec):
     lone: bool = False  # each token has a team of blocks to itself
     roomy: bool = False  # items are larger, and one window still holds all of a lone token's input
     encodes: Coding | None = None  # the input, which arrives in 16 bits
-    coding: Coding | None = None  # of the output, by a static scale, after it is rounded to `dtype`
 
     @property
     def shared_bytes(self) -> int:

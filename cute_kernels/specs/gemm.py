@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.product import ProductSpec
-from cute_kernels.specs.quantize import BLOCK, Coding
+from cute_kernels.specs.quantize import BLOCK
 
 SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
 
@@ -144,7 +144,6 @@ class GemmSpec(ProductSpec):
     scatter: bool = False  # a row's output is out[token_of_row[row]]; skipped rows become zero
     # Only x comes from the previous launch, so weights can stream while that is still running.
     early_weights: bool = False
-    coding: Coding | None = None  # of the output, after it is rounded to `dtype`
     # A tokenwise tile's output leaves by TMA while the next is multiplied. That costs a stage.
     stores_boxes: bool = False
     scale_span: int = BLOCK  # of a tokenwise tile's channels, so many have one block scale for each half

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cute_kernels.specs.quantize import Codes
+from cute_kernels.specs.quantize import Codes, Coding
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
 Weighting = Literal["before_bias", "after_bias"]
@@ -35,6 +35,7 @@ class ProductSpec:
     bias_dtype: str | None = None
     weighting: Weighting | None = None
     quant: Quant | None = None
+    coding: Coding | None = None  # of the output, after it is rounded to `dtype`
 
     @property
     def gated(self) -> bool:

@@ -62,8 +62,8 @@ class ChannelwiseEpilogue(Invariant):
         return Operands(
             [product.load_token_terms(c, row) for row in own],
             [product.load_channel_terms(c, work, self._column_of(mma, half), half) for mma, half in halves],
-            [rows.token_of(c, row) for row in own if spec.scatter],
-            rows.load_static_scale(c),
+            [product.token_of(c, row) for row in own if spec.scatter],
+            product.load_static_scale(c),
         )
 
     @cute.jit

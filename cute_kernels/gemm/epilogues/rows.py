@@ -4,20 +4,11 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.product import address_of
+from cute_kernels.gemm.product import address_of, token_of
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.scalar import divide
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.quantize import BLOCK
-
-
-def token_of(c: Context, row: Int32) -> Int32:
-    return memory.global_array(c.p.token_of_row, Int32)[row]
-
-
-def load_static_scale(c: Context) -> Float32 | None:
-    static = c.spec.coding and c.spec.coding.scope == "static"
-    return memory.global_array(c.p.out_scales, Float32)[0] if static else None
 
 
 def store_block_scale(c: Context, row: Int32, column: Int32, scale: Float32, wanted: Boolean) -> None:

@@ -54,8 +54,8 @@ class TokenwiseEpilogue(Invariant):
         return Operands(
             [product.load_token_terms(c, work.row(self.first_row + self._own_row(i))) for i in range(2)],
             [product.load_channel_terms(c, work, *place) for place in places],
-            rows.token_of(c, row) if spec.scatter else None,
-            rows.load_static_scale(c),
+            product.token_of(c, row) if spec.scatter else None,
+            product.load_static_scale(c),
         )
 
     @cute.jit
