@@ -18,6 +18,7 @@ from launch.tuning.space import tiles_for
 
 __all__: list[str] = []
 _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a weighted norm."
+_ADDS_HELP = "Also the kernels of deterministic=False."
 
 
 def _tactics(model: Model) -> list[Tactic]:
@@ -36,6 +37,7 @@ def main(
     presorted: Annotated[bool, typer.Option("--presorted", help="Also the GEMMs for sorted input.")] = False,
     ranks: Annotated[int | None, typer.Option(help=_RANKS_HELP, min=1)] = None,
     norm_quant: Annotated[str | None, typer.Option(help="With --ranks, the norm's quantised format.")] = None,
+    nondeterministic: Annotated[bool, typer.Option("--nondeterministic", help=_ADDS_HELP)] = False,
 ) -> None:
     """Fill the kernel cache for an MoE layer, at every token count. No GPU is needed."""
     targets = {target.replace("_", "").removesuffix("a"): target for target in ARCHITECTURES}
@@ -44,6 +46,8 @@ def main(
     if norm_quant and not ranks:
         raise ValueError("--norm-quant needs --ranks")
     needed = set(kernels.for_serving(model, _tactics(model), presorted, normed=bool(ranks)))
+    if nondeterministic:
+        needed.update(kernels.for_adding(model, _tactics(model)))
     if ranks:
         needed.update(kernels.for_allreduce(model, ranks, norm_quant))
     runs_layers = targets[name] in GemmSpec.architectures

@@ -11,7 +11,7 @@ from launch.experts import Experts
 from launch.norm import Norm, Normed
 from launch.planning.allreduce import Tail
 from launch.planning.calls import most_scratch, plan_layer, plan_route
-from launch.planning.operand import expect_integer, expect_type, operands_of
+from launch.planning.operand import expect_choice, expect_integer, expect_type, operands_of
 from launch.planning.tactic import Tactic
 from launch.planning.weights import check_weights
 from launch.quantized import Quantized, with_input
@@ -29,8 +29,14 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 
 def _run(
-    tensors: dict[str, Any], options: tuple[Any, ...], comm: Communicator | None, norm: Norm | None
+    tensors: dict[str, Any],
+    options: tuple[Any, ...],
+    deterministic: bool,
+    comm: Communicator | None,
+    norm: Norm | None,
 ) -> Tensor | Normed:
+    expect_choice("deterministic", deterministic, (True, False))
+    options += (deterministic,)
     if comm is None and norm is None:
         return execute(plan_layer, tensors, *options)["out"]
     out = tensors.pop("out")
@@ -55,6 +61,7 @@ def fused_moe(
     workspace: Tensor | None = None,
     comm: Communicator | None = None,
     norm: Norm | None = None,
+    deterministic: bool = True,
 ) -> Any:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does.
 
@@ -71,7 +78,9 @@ def fused_moe(
         "num_tokens": num_tokens,
         "workspace": workspace,
     }
-    return _run(tensors, (options, router._options, selection.given_or_best(tactic)), comm, norm)
+    return _run(
+        tensors, (options, router._options, selection.given_or_best(tactic)), deterministic, comm, norm
+    )
 
 
 def fused_experts(
@@ -87,6 +96,7 @@ def fused_experts(
     workspace: Tensor | None = None,
     comm: Communicator | None = None,
     norm: Norm | None = None,
+    deterministic: bool = True,
 ) -> Any:
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
@@ -102,6 +112,8 @@ def fused_experts(
         workspace: uint8 scratch of `workspace_size` bytes. By default it comes from torch's allocator.
         comm: Also sum over these ranks, in the launch that sums each token's experts.
         norm: Apply this in that launch too, and return a `Normed`.
+        deterministic: If False, a token's rows may be added atomically, where that is faster. Each addition
+            then rounds to the output's type, and their order can differ between calls.
     """
     tensors, options = with_input("x", x, experts)
     tensors |= {
@@ -112,7 +124,7 @@ def fused_experts(
         "num_tokens": num_tokens,
         "workspace": workspace,
     }
-    return _run(tensors, (options, None, selection.given_or_best(tactic)), comm, norm)
+    return _run(tensors, (options, None, selection.given_or_best(tactic)), deterministic, comm, norm)
 
 
 def workspace_size(tokens: int, experts: Experts, top_k: int) -> int:

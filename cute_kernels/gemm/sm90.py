@@ -94,7 +94,7 @@ def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
         _multiply_tile(c, group, epilogue, sums, work, at)
         at, slot = c.ring.skip(at, turns * c.steps), c.queue.skip(slot, turns)
         work = c.queue.take(slot)
-    if cutlass.const_expr(spec.scatter):
+    if cutlass.const_expr(spec.scatter and not spec.adds):
         zero_skipped_rows(c, 4 * group + (thread >> 5), 4 * spec.consumers)
     if cutlass.const_expr(spec.stores_boxes):
         tma.wait_until_stored()

@@ -98,6 +98,16 @@ def store_vector(address: Int64, words: Vector, wanted: Boolean | bool = True) -
     )  # fmt: skip
 
 
+def add_vector(dtype: str, address: Int64, words: Vector, wanted: Boolean) -> None:
+    """Adds eight 16-bit values in L2, each atomically."""
+    pairs = {"bfloat16": "bf16x2", "float16": "f16x2"}[dtype]
+    ptx(
+        "{ .reg .pred p; setp.ne.b32 p, in1, 0;"
+        f"@p red.global.add.noftz.v4.{pairs} [in0], {{in2, in3, in4, in5}}; }}",
+        address, Int32(wanted), *words,
+    )  # fmt: skip
+
+
 def load_shared_vector(address: Int32) -> Vector:
     return ptx("ld.shared.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
 

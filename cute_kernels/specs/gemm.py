@@ -142,6 +142,7 @@ class GemmSpec(ProductSpec):
     tile: Tile
     expert_capacity: int  # entries in the scheduler's table: a multiple of 32
     scatter: bool = False  # a row's output is out[token_of_row[row]]; skipped rows become zero
+    adds: bool = False  # scattered rows are added to what is there, and skipped ones add nothing
     # Only x comes from the previous launch, so weights can stream while that is still running.
     early_weights: bool = False
     # A tokenwise tile's output leaves by TMA while the next is multiplied. That costs a stage.

@@ -14,11 +14,12 @@ class ReduceParams(NamedTuple):
     out: Address
     out_pitch: Long
     columns: Int
+    tokens: Int
 
 
 @dataclass(frozen=True)
 class ReduceSpec(PortableSpec):
-    """Sums each token's rows. A block takes a vector a thread of one token."""
+    """Sums each token's rows. A thread takes one vector. With a `top_k` of 0 it only starts the sums."""
 
     entry: ClassVar[str] = "cute_kernels.rows.reduce:reduce"
     params: ClassVar[type] = ReduceParams

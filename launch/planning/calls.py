@@ -6,9 +6,7 @@ from functools import partial
 
 import torch
 
-from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.decode import HINT_BYTES, HINTS
-from cute_kernels.specs.quantize import BLOCK
 from cute_kernels.specs.routing import COUNTERS
 from launch.planning import routing, slabs
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source, tensor_source
@@ -69,6 +67,7 @@ def plan_layer(
     options: ExpertOptions,
     router: RouterOptions | None,
     choice: Tactic | Chooser,
+    deterministic: bool = True,
     tail: Tail | None = None,
 ) -> Plan:
     """`fused_moe` with a router, and `fused_experts` without."""
@@ -95,7 +94,9 @@ def plan_layer(
         routing.add_sort(plan, operands, shape, router, order, beside=quantization)
         encoded = gemms.add_first_into_scratch(tactic.gemm1, encoded)
         into_scratch = partial(gemms.add_second_into_scratch, tactic.gemm2, encoded)
-        and_sum = partial(gemms.add_second_and_sum, tactic.gemm2, top_k, encoded)
+        adds = not deterministic and slabs.adding_pays(shape, tokens)
+        second = gemms.add_second_and_accumulate if adds else gemms.add_second_and_sum
+        and_sum = partial(second, tactic.gemm2, top_k, encoded)
     if tail is None:
         with writable(plan, operands, sizes, dtype) as out:
             and_sum(shared, out)
@@ -127,9 +128,10 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
         *slabs.most_bytes(tokens, shape.top_k, shape.hidden),
     ]:
         plan.scratch(size)
-    for count, columns in [(tokens, shape.hidden), (rows, shape.intermediate)] if shape.format else []:
-        plan.scratch(count * columns)
-        plan.scratch(4 * count * ceil_div(columns, BLOCK))
+    if shape.format:
+        for count, columns in [(tokens, shape.hidden), (rows, shape.intermediate)]:
+            plan.scratch(count * columns)
+            plan.scratch(4 * count * shape.format.coding(static=False).scales_in_row(columns))
     return plan.scratch_bytes()
 
 

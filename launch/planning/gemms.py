@@ -12,7 +12,7 @@ from launch.planning.codes import Coded, Quantization, coding_of, quantization, 
 from launch.planning.formats import CODES_VECTOR
 from launch.planning.plan import BoxLayout, Launch, Ref, Rows, TensorMap
 from launch.planning.products import Products
-from launch.planning.slabs import Slab, slabs_of
+from launch.planning.slabs import Slab, cached_slabs, slabs_of
 from launch.planning.weights import depth_of, weight_map
 
 _BAND_BYTES = 16 * 2**20  # of input, kept in L2 while an expert's weights pass over it
@@ -54,10 +54,11 @@ class Gemms(Products):
         return self.add_encoding("h", h, rows)
 
     def add_second(
-        self, tile: Tile, h: Rows | Coded, out: Rows, scatter: bool = False, slab: Slab | None = None
+        self, tile: Tile, h: Rows | Coded, out: Rows, slab: Slab | None = None, **fields: bool
     ) -> None:
-        boxes = tile.schedule == "tokenwise" and depth_of(self.operands["w2"]) <= _SHORT_DEPTH and not scatter
-        spec = self._spec(self.second, tile, scatter=scatter, early_weights=True, stores_boxes=boxes)
+        short = tile.schedule == "tokenwise" and depth_of(self.operands["w2"]) <= _SHORT_DEPTH
+        boxes = short and not fields.get("scatter")
+        spec = self._spec(self.second, tile, early_weights=True, stores_boxes=boxes, **fields)
         # It reads the sort's results without waiting, which is safe only after our GEMM1.
         launches = self.plan.launches
         follows_first = any(isinstance(launch.spec, GemmSpec) for launch in launches)
@@ -75,17 +76,33 @@ class Gemms(Products):
         if top_k == 1 and shared is None:
             self.add_second(tile, h, out, scatter=True)
             return
-        tokens, spec = self.order.rows // top_k, ReduceSpec(self.dtype, top_k, shared is not None)
+        tokens = self.order.rows // top_k
         slabs = slabs_of(tokens, top_k, self.operands["w2"].shape[1])
         rows = self.scratch_rows(slabs[0].columns).base
         for slab in slabs:
-            self.add_second(tile, h, Rows(rows, 2 * slab.columns), slab=slab)
-            term = shared.from_column(slab.first) if shared else (0, 0)
-            params = ReduceParams(
-                rows, self.order.row_of_slot, *term, *out.from_column(slab.first), slab.columns
-            )
-            blocks = tokens * ceil_div(slab.columns, spec.threads * VECTOR)
-            self.plan.launches.append(Launch(spec, blocks, params))
+            self.add_second(tile, h, Rows(rows, 2 * slab.columns), slab)
+            self._add_reduce(tokens, top_k, rows, slab, shared, out)
+
+    def add_second_and_accumulate(
+        self, tile: Tile, top_k: int, h: Rows | Coded, shared: Rows | None, out: Rows
+    ) -> None:
+        """The GEMM adds its rows to the output, in any order, while that slab of it is in L2."""
+        tokens = self.order.rows // top_k
+        for slab in cached_slabs(tokens, self.operands["w2"].shape[1]):
+            self._add_reduce(tokens, 0, 0, slab, shared, out)
+            self.add_second(tile, h, out.from_column(slab.first), slab, scatter=True, adds=True)
+
+    def _add_reduce(
+        self, tokens: int, terms: int, rows: Ref | int, slab: Slab, shared: Rows | None, out: Rows
+    ) -> None:
+        spec = ReduceSpec(self.dtype, terms, shared is not None)
+        addend, pitch = shared.from_column(slab.first) if shared else (0, 0)
+        params = ReduceParams(
+            rows, self.order.row_of_slot, addend, pitch, *out.from_column(slab.first), slab.columns, tokens
+        )
+        self.plan.launches.append(
+            Launch(spec, ceil_div(tokens * slab.columns, spec.threads * VECTOR), params)
+        )
 
     def _spec(self, product: ProductSpec, tile: Tile, **fields: Any) -> GemmSpec:
         capacity = round_up(self.operands["w2"].shape[0], _CAPACITY_STEP)

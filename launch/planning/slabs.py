@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
+from cute_kernels.specs.routing import COUNTERS
+from launch.planning.tactic import LayerShape
 
 _BYTES = 512 * 2**20  # that a slab may take, or twice the output's if that is more
+_CACHED_BYTES = 16 * 2**20
 _STEP = 256  # columns: whole tiles, and whole blocks of scales
 
 
@@ -18,11 +21,19 @@ def _budget(tokens: int, hidden: int) -> int:
     return max(_BYTES, 4 * tokens * hidden)
 
 
-def slabs_of(tokens: int, top_k: int, hidden: int) -> list[Slab]:
-    """As few as fit. Only the last may be narrower."""
-    count = max(1, ceil_div(2 * tokens * top_k * hidden, _budget(tokens, hidden)))
-    width = round_up(ceil_div(hidden, count), _STEP)
+def _cut(hidden: int, count: int) -> list[Slab]:
+    """Only the last may be narrower."""
+    width = round_up(ceil_div(hidden, max(1, min(count, COUNTERS - 1))), _STEP)
     return [Slab(i, first, min(width, hidden - first)) for i, first in enumerate(range(0, hidden, width))]
+
+
+def cached_slabs(tokens: int, hidden: int) -> list[Slab]:
+    return _cut(hidden, ceil_div(2 * tokens * hidden, _CACHED_BYTES))
+
+
+def slabs_of(tokens: int, top_k: int, hidden: int) -> list[Slab]:
+    """As few as fit."""
+    return _cut(hidden, ceil_div(2 * tokens * top_k * hidden, _budget(tokens, hidden)))
 
 
 def most_bytes(tokens: int, top_k: int, hidden: int) -> list[int]:
@@ -30,3 +41,7 @@ def most_bytes(tokens: int, top_k: int, hidden: int) -> list[int]:
     rows, budget = tokens * top_k, _budget(tokens, hidden)
     whole = 2 * rows * hidden
     return [whole] if whole <= budget else [min(whole, budget + 2 * rows * _STEP), 2 * tokens * hidden]
+
+
+def adding_pays(shape: LayerShape, tokens: int) -> bool:
+    return shape.top_k > 1

@@ -20,6 +20,7 @@ from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
 
 _TOKENS = (1, 7, 4096)  # tokens decode alone or in groups, and the sort takes one launch or two
+_LONG = 2**20  # tokens
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -73,6 +74,16 @@ def for_serving(
             if presorted:
                 h = grouped_gemm1(x, order.offsets, experts, tactic=tactic)
                 grouped_gemm2(h, order.offsets, experts, tactic=tactic)
+    return specs
+
+
+def for_adding(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
+    """What the longest calls launch with `deterministic=False`."""
+    experts, x = model.make_experts("meta"), _empty(_LONG, model.hidden, dtype=getattr(torch, model.dtype))
+    ids, weights = _empty(_LONG, model.top_k, dtype=torch.int32), _empty(_LONG, model.top_k)
+    with dry_run() as specs:
+        for tactic, shared in itertools.product(tactics, [None, x]):
+            fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic, deterministic=False)
     return specs
 
 

@@ -76,6 +76,7 @@ PORTABLE = {
     ),
     "reduce": (ReduceSpec("bfloat16", 8, shared=False), {"LDG", "STG"}),
     "reduce 32": (ReduceSpec("float16", 32, shared=True), {"LDG", "STG"}),
+    "start a sum": (ReduceSpec("bfloat16", 0, shared=False), {"STG"}),
     "copy": (CopySpec(), {"LDG", "STG"}),
     "quantise": (QuantizeSpec("float16", Coding("int8", "token")), {"LDG", "STG"}),
     "sort and quantise": (
@@ -156,6 +157,8 @@ GEMMS = [
     ),
     gemm1(TOKENWISE, quant=BLOCK_FP8, coding=BY_BLOCK, scale_span=32, bias_dtype="float32"),
     gemm2(TOKENWISE, quant=BLOCK_FP8, stores_boxes=True),
+    gemm2(TOKENWISE, quant=BLOCK_FP8, scatter=True, adds=True),
+    gemm2(TIGHTEST[0], "float16", scatter=True, adds=True),
     gemm2(TOKENWISE, "float16", 1024, stores_boxes=True, bias_dtype="float32"),
 ]
 
@@ -207,5 +210,6 @@ def test_hopper_gemms(listings, spec):
     assert opcodes["UTMALDG"] == spec.slices * (1 if spec.gather else 2)
     assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.block_scaled)
     assert opcodes["STSM"] > 0 or (spec.tokenwise and spec.coding)
+    assert (opcodes["REDG"] > 0) == spec.adds
     assert opcodes["UTMASTG"] == 4 * spec.stores_boxes
     assert opcodes["USETMAXREG"] == 2 * (spec.consumers - 1)

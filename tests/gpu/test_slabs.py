@@ -1,4 +1,4 @@
-"""A layer that is summed a slab of columns at a time gives the same bits."""
+"""Layers that are summed a slab of columns at a time: in a fixed order, or by atomic additions."""
 
 import functools
 
@@ -6,11 +6,21 @@ import pytest
 import torch
 
 import launch
-from launch import Norm
+from launch import Norm, reference
 from launch.planning import slabs
 from launch.runtime.dispatch import forget_plans
 from tests.gpu.formats import VARIANTS, quantized_experts, uneven_inputs
-from tests.gpu.support import FAMILIES, SMALL, TOKENWISE, assert_same, make_experts, make_inputs, run_poisoned
+from tests.gpu.support import (
+    FAMILIES,
+    HALVES,
+    SMALL,
+    TOKENWISE,
+    assert_accurate,
+    assert_same,
+    make_experts,
+    make_inputs,
+    run_poisoned,
+)
 
 TOKENS, TOP_K, HIDDEN = 3000, 8, 1296
 
@@ -57,3 +67,35 @@ def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
     assert_same(in_slabs(lambda: launch.grouped_gemm2(h, order, experts, tactic=SMALL)), layer(x))
     assert_same(in_slabs(lambda: layer(copy, out=copy)), layer(x))
     assert_same(in_slabs(lambda: layer(x, norm=Norm()).out), layer(x, norm=Norm()).out)
+
+
+@pytest.fixture
+def adding(monkeypatch):
+    monkeypatch.setattr(slabs, "adding_pays", lambda *_: True)
+    monkeypatch.setattr(slabs, "_CACHED_BYTES", 2 * TOKENS * 512)
+    forget_plans()
+    yield functools.partial(run_poisoned, deterministic=False)
+    forget_plans()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("tactic", FAMILIES, ids=str)
+def test_added_rows_are_accurate(adding, tactic, dtype):
+    experts = make_experts(12, HIDDEN, 88, dtype)
+    x, ids, weights = make_inputs(TOKENS, experts, TOP_K, count=14)
+    for shared in [None, x]:
+        exact = reference.fused_experts(x.double(), ids, weights, experts, shared=shared)
+        assert_accurate(adding(x, ids, weights, experts, shared=shared, tactic=tactic), exact)
+
+
+@pytest.mark.parametrize("tactic", [SMALL, TOKENWISE], ids=str)
+@pytest.mark.parametrize("variant", ["fp8_block", "int8_channel"])
+def test_two_added_rows_round_once_and_so_give_the_same_bits(adding, variant, tactic):
+    experts = quantized_experts(variant, 12, HIDDEN)
+    x, ids, weights = uneven_inputs(TOKENS, experts, 2)
+    ids[::5, 0], ids[::7, 1] = -1, 12
+    expected = run_poisoned(x, ids, weights, experts, tactic=tactic)
+    assert_same(adding(x, ids, weights, experts, tactic=tactic), expected)
+    assert_same(
+        launch.fused_experts(x, ids, weights, experts, out=x, tactic=tactic, deterministic=False), expected
+    )

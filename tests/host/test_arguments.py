@@ -96,6 +96,7 @@ def test_router(options, message):
         ({"num_tokens": 3}, "num_tokens is a int; it must be a torch.Tensor"),
         ({"num_tokens": IDS[0]}, "num_tokens has shape [2]"),
         ({"tactic": "fast"}, "tactic is a str; it must be a launch.Tactic"),
+        ({"deterministic": "no"}, "deterministic='no'; it must be one of True, False"),
         ({"workspace": empty(100, dtype=torch.uint8)}, "workspace has 100 bytes, but this call needs"),
         ({"workspace": empty(10**6, dtype=torch.uint8)[1:]}, "workspace starts 1 bytes past"),
     ],

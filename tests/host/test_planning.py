@@ -38,13 +38,14 @@ def models(draw):
 token_counts = st.integers(1, 8) | st.integers(1, 300) | st.integers(1, 200_000)
 
 
-@given(models(), token_counts, st.booleans(), st.data())
-def test_every_plan_can_be_launched(model, tokens, routed, data):
+@given(models(), token_counts, st.booleans(), st.booleans(), st.data())
+def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
     tiles = st.sampled_from(tiles_for(model.shape))
-    plan = layer_plan(
-        tokens, model, routed, data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
-    )
-    slabs = len(slabs_of(tokens, model.top_k, model.hidden))
+    choice = data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
+    plan = layer_plan(tokens, model, routed, choice, deterministic)
+    adds = [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
+    assert not adds or (sum(adds) == model.hidden and not deterministic)
+    slabs = len(adds or slabs_of(tokens, model.top_k, model.hidden))
     assert len(plan.launches) <= (4 if model.quant else 3) + 2 * slabs
     counters = [launch.params.counter for launch in plan.launches if isinstance(launch.spec, GemmSpec)]
     assert len(set(counters)) == len(counters) <= COUNTERS
@@ -78,14 +79,15 @@ def test_every_plan_can_be_launched(model, tokens, routed, data):
             assert params.experts <= spec.expert_capacity
 
 
-@given(models(), token_counts, st.integers(0, 5000), st.booleans(), st.booleans())
-def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, decode):
+@given(models(), token_counts, st.integers(0, 5000), st.booleans(), st.booleans(), st.booleans())
+def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, decode, deterministic):
     size = workspace_size(tokens + spare, model.make_experts("meta"), model.top_k)
     plan = layer_plan(
         tokens,
         model,
         routed,
         dataclasses.replace(tactic(16), decode=decode),
+        deterministic,
         shared=empty(tokens, model.hidden),
     )
     assert plan.scratch_bytes() <= size

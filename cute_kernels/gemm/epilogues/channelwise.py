@@ -148,7 +148,7 @@ class ChannelwiseEpilogue(Invariant):
             if self.spec.coding:
                 self._store_codes(self.spec.coding, operands, words, target, column, wanted)
             else:
-                memory.store_vector(product.address_of(self.c, target, 2 * column), words, wanted)
+                rows.write_vector(self.c, target, 2 * column, words, wanted)
 
     def _store_codes(
         self, coding: Coding, operands: Operands, words: Vector, row: Int32, column: Int32, wanted: Boolean

@@ -11,6 +11,13 @@ from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.quantize import BLOCK
 
 
+def write_vector(c: Context, row: Int32, byte: Int32, words: memory.Vector, wanted: Boolean) -> None:
+    if c.spec.adds:
+        memory.add_vector(c.spec.dtype, address_of(c, row, byte), words, wanted)
+    else:
+        memory.store_vector(address_of(c, row, byte), words, wanted)
+
+
 def store_block_scale(c: Context, row: Int32, column: Int32, scale: Float32, wanted: Boolean) -> None:
     at = Int64(divide(column, BLOCK)[0]) * Int64(c.p.rows) + Int64(row)
     memory.store_word(c.p.out_scales + 4 * at, scale, wanted)

@@ -162,4 +162,4 @@ class TokenwiseEpilogue(Invariant):
                 byte = self._first_byte(work, panel) + 16 * vector
                 wanted = (self.first_row + row < work.rows) & (byte < self.c.p.columns * self.column_bytes)
                 words = memory.load_shared_vector(self._staged(panel, row, vector))
-                memory.store_vector(product.address_of(self.c, target, byte), words, wanted)
+                rows.write_vector(self.c, target, byte, words, wanted)
