@@ -1,17 +1,20 @@
 """`python -m launch.bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
 from launch import cli
-from launch.profiling import allreduce, benchmark, timer
+from launch.profiling import allreduce, benchmark, plot, timer
 from launch.runtime import driver
 from launch.tuning.models import Model
 
 __all__: list[str] = []
+_PLOT = Path("bench.svg")
+_ADDS_HELP = "Time the layer with deterministic=False."
 
 
 def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
@@ -33,42 +36,7 @@ def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
         cli.print_table(["tokens", "strategy", "µs", "all_reduce and separate steps, µs"], rows)
 
 
-@cli.with_model_options
-def main(
-    model: Model,
-    tokens: Annotated[str, typer.Option(help="Token counts.")] = "1,8,64,512,4096,16384",
-    uniform: Annotated[bool, typer.Option("--uniform", help="Load all experts equally.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
-    of_allreduce: cli.Allreduce = False,
-) -> None:
-    """Time an MoE layer on cold weights, beside its floor and torch._grouped_mm."""
-    counts = cli.parse_counts("--tokens", tokens)
-    if of_allreduce:
-        _bench_allreduce(model, counts, as_json)
-        return
-    if not torch.cuda.is_available():
-        raise RuntimeError("there is no GPU to time on")
-    gpu, rows = driver.current_hopper(), []
-    with cli.progress_bars() as progress:
-        progress("Timing", 0, len(counts))
-        ceilings = timer.measure_ceilings(model.dtype, model.quant is not None)
-        for count in counts:
-            rows.append(benchmark.measure(model, count, not uniform, ceilings))
-            progress("Timing", len(rows), len(counts))
-
-    routing = "uniform" if uniform else "skewed"
-    if as_json:
-        setting = {
-            "gpu": gpu.name,
-            "torch": torch.__version__,
-            "layer": model.shape._asdict(),
-            "routing": routing,
-        }
-        print(
-            json.dumps(setting | ceilings._asdict() | {"results": [row._asdict() for row in rows]}, indent=2)
-        )
-        return
-    print(f"{cli.describe(model)}, {routing} routing, on {gpu.name}")
+def _print_table(rows: list[benchmark.Measurement], ceilings: timer.Ceilings) -> None:
     cli.print_table(
         ["tokens", "µs", "floor µs", "/ floor", "_grouped_mm µs", "host µs", "tactic", "from"],
         [
@@ -86,6 +54,64 @@ def main(
         ],
     )
     print(f"Measured for the floor: {ceilings.read_tbps:.2f} TB/s, {ceilings.matmul_tflops:.0f} TFLOP/s.")
+
+
+def _curves(rows: list[benchmark.Measurement]) -> plot.Curves:
+    curves = {"cute-moe": {r.tokens: r.us / r.floor_us for r in rows}}
+    baseline = {r.tokens: r.grouped_mm_us / r.floor_us for r in rows if r.grouped_mm_us}
+    return curves | ({"torch._grouped_mm": baseline} if baseline else {})
+
+
+@cli.with_model_options
+def main(
+    model: Model,
+    tokens: Annotated[str, typer.Option(help="Token counts.")] = "1,8,64,512,4096,16384",
+    uniform: Annotated[bool, typer.Option("--uniform", help="Load all experts equally.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    of_allreduce: cli.Allreduce = False,
+    nondeterministic: Annotated[bool, typer.Option("--nondeterministic", help=_ADDS_HELP)] = False,
+    plotted: Annotated[bool, typer.Option("--plot", help=f"Draw time over floor in {_PLOT}.")] = False,
+    plot_file: Annotated[Path | None, typer.Option(help="Draw it in this .svg, .png or .pdf.")] = None,
+) -> None:
+    """Time an MoE layer on cold weights, beside its floor and torch._grouped_mm."""
+    counts = cli.parse_counts("--tokens", tokens)
+    plot_file = plot_file or (_PLOT if plotted else None)
+    if of_allreduce and (plot_file or nondeterministic):
+        raise ValueError("--plot and --nondeterministic are for a layer, and not for --allreduce")
+    if plot_file:
+        plot.expect_drawable(plot_file)
+    if of_allreduce:
+        _bench_allreduce(model, counts, as_json)
+        return
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no GPU to time on")
+    gpu, rows = driver.current_hopper(), []
+    with cli.progress_bars() as progress:
+        progress("Timing", 0, len(counts))
+        ceilings = timer.measure_ceilings(model.dtype, model.quant is not None)
+        for count in counts:
+            rows.append(benchmark.measure(model, count, not uniform, ceilings, not nondeterministic))
+            progress("Timing", len(rows), len(counts))
+
+    routing = "uniform" if uniform else "skewed"
+    setting_text = f"{routing} routing, {'deterministic=False, ' * nondeterministic}on {gpu.name}"
+    if as_json:
+        setting = {
+            "gpu": gpu.name,
+            "torch": torch.__version__,
+            "layer": model.shape._asdict(),
+            "routing": routing,
+            "deterministic": not nondeterministic,
+        }
+        print(
+            json.dumps(setting | ceilings._asdict() | {"results": [row._asdict() for row in rows]}, indent=2)
+        )
+    else:
+        print(f"{cli.describe(model)}, {setting_text}")
+        _print_table(rows, ceilings)
+    if plot_file:
+        plot.draw({cli.describe(model): _curves(rows)}, plot_file, setting_text)
+        cli.errors.print(f"The plot is in {plot_file}")
 
 
 if __name__ == "__main__":

@@ -36,17 +36,20 @@ def _host_us(call: Call) -> float:
     return sorted(bursts)[2]
 
 
-def measure(model: Model, tokens: int, skewed: bool, ceilings: Ceilings) -> Measurement:
+def measure(
+    model: Model, tokens: int, skewed: bool, ceilings: Ceilings, deterministic: bool = True
+) -> Measurement:
     workload = Workload(model, tokens, skewed)
-    layers = [fused_experts, grouped_mm_experts] if model.shape.dtype == "bfloat16" else [fused_experts]
-    us, *baseline = race([workload.calls(layer) for layer in layers], _SECONDS)
+    ours = workload.calls(fused_experts, deterministic=deterministic)
+    others = [workload.calls(grouped_mm_experts)] if model.shape.dtype == "bfloat16" else []
+    us, *baseline = race([ours, *others], _SECONDS)
     choice = explain(tokens, workload.batches[0].experts, model.top_k)
     return Measurement(
         tokens=tokens,
         us=us,
         floor_us=workload.demand.floor_us(ceilings),
         grouped_mm_us=baseline[0] if baseline else None,
-        host_us=_host_us(workload.calls(fused_experts)[0]),
+        host_us=_host_us(ours[0]),
         tactic=str(choice.tactic),
         profiled=choice.table is not None,
     )
