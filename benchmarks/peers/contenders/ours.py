@@ -1,0 +1,11 @@
+"""`fused_experts`, with the tactics that any call would use. All of it is timed."""
+
+from functools import partial
+
+from benchmarks.peers.workload import Batch, Call, Weights
+from launch import Experts, fused_experts
+
+
+def prepare(batch: Batch, weights: Weights, deterministic: bool = True) -> Call:
+    experts = Experts(**weights._asdict(), quant="fp8_block" if weights.fp8 else None)
+    return partial(fused_experts, *batch, experts, deterministic=deterministic)
