@@ -9,6 +9,7 @@ import torch
 import launch
 from launch import Experts, Norm, Quantized, Router, allreduce, fused_experts, fused_moe, reference
 from launch.reference.formats import encode
+from launch.runtime.dispatch import dry_run
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import (
@@ -91,14 +92,16 @@ def test_other_ranks_experts_and_a_count_on_the_device(top_k):
 
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_a_token_in_a_team_gets_the_bits_that_it_gets_alone(top_k):
-    experts = make_experts(8, 4104, 88)
+    experts = make_experts(96, 4104, 88)
     x, ids, weights = make_inputs(6, experts, top_k)
-    ids[1], ids[3, 0], ids[4] = -1, 8, ids[2]
+    ids[1], ids[3, 0], ids[4] = -1, 96, ids[2]
     alone = [check_layer(*(t[i : i + 1] for t in (x, ids, weights)), experts, DECODE) for i in range(6)]
-    for tokens in [2, 3, 4]:
-        actual = run_poisoned(x[-tokens:], ids[-tokens:], weights[-tokens:], experts, tactic=DECODE)
-        assert_same(actual, torch.cat(alone[-tokens:]))
-    assert_same(run_poisoned(x[:3], ids[:3], weights[:3], experts, tactic=DECODE), torch.cat(alone[:3]))
+    for part in [slice(4, 6), slice(0, 3), slice(3, 6), slice(2, 6), slice(0, 6)]:
+        call = functools.partial(run_poisoned, x[part], ids[part], weights[part], experts, tactic=DECODE)
+        with dry_run() as specs:
+            call()
+        assert [spec.lone for spec in specs] == [True, True]
+        assert_same(call(), torch.cat(alone[part]))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

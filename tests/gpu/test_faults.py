@@ -157,16 +157,22 @@ def test_expanded_input(tactic):
     check_layer(x[:1].expand(40, -1), ids, weights[:1].expand(40, -1), experts, tactic)
 
 
-def test_weights_past_32_bit_offsets(tactic):
+@pytest.mark.parametrize("tokens", [3, 5])  # to decode: in teams, and as a group
+def test_weights_past_32_bit_offsets(tactic, tokens):
     device, small = roomy_device(), make_experts(1, 4096, 2304)
     w13 = torch.empty(256, 4608, 4096, dtype=torch.bfloat16, device=device)
     w2 = torch.empty(256, 4096, 2304, dtype=torch.bfloat16, device=device)
-    w13[-1], w2[-1] = small.w13[0], small.w2[0]
+    w13[0], w2[0], w13[-1], w2[-1] = 2 * (small.w13[0], small.w2[0])
     assert w2.numel() > 2**31
-    x, ids, weights = make_inputs(3, small, 1)
-    expected = check_layer(x, ids, weights, small, tactic)
-    inputs = [tensor.to(device) for tensor in (x, ids + 255, weights)]
-    assert_same(fused_experts(*inputs, Experts(w13, w2), tactic=tactic), expected)
+    x, ids, weights = make_inputs(tokens, small, 1)
+
+    def run(ids):
+        return fused_experts(*(t.to(device) for t in (x, ids, weights)), Experts(w13, w2), tactic=tactic)
+
+    expected = run(ids)
+    assert_accurate(expected, reference.fused_experts(x.double(), ids, weights, small))
+    w13[0], w2[0] = 0, 0  # so that only the last expert gives these bits
+    assert_same(run(ids + 255), expected)
 
 
 @pytest.mark.parametrize(
