@@ -94,7 +94,7 @@ def plan_layer(
         routing.add_sort(plan, operands, shape, router, order, beside=quantization)
         encoded = gemms.add_first_into_scratch(tactic.gemm1, encoded)
         into_scratch = partial(gemms.add_second_into_scratch, tactic.gemm2, encoded)
-        adds = not deterministic and slabs.adding_pays(shape, tokens)
+        adds = not deterministic and tail is None and slabs.adding_pays(shape, tokens)
         second = gemms.add_second_and_accumulate if adds else gemms.add_second_and_sum
         and_sum = partial(second, tactic.gemm2, top_k, encoded)
     if tail is None:

@@ -88,7 +88,7 @@ class Gemms(Products):
     ) -> None:
         """The GEMM adds its rows to the output, in any order, while that slab of it is in L2."""
         tokens = self.order.rows // top_k
-        for slab in cached_slabs(tokens, self.operands["w2"].shape[1]):
+        for slab in cached_slabs(tokens, *self.operands["w2"].shape[1:]):
             self._add_reduce(tokens, 0, 0, slab, shared, out)
             self.add_second(tile, h, out.from_column(slab.first), slab, scatter=True, adds=True)
 

@@ -1,4 +1,4 @@
-"""Bounds the scratch for the experts' rows, which are made and summed a slab of columns at a time."""
+"""Cuts the output into slabs of columns: to bound the rows' scratch, or to add them in L2."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,8 @@ from cute_kernels.specs.routing import COUNTERS
 from launch.planning.tactic import LayerShape
 
 _BYTES = 512 * 2**20  # that a slab may take, or twice the output's if that is more
-_CACHED_BYTES = 16 * 2**20
+_CACHED_BYTES = 16 * 2**20  # of the output, that stay in L2 while weights stream past
+_MOST_ADDED_BYTES = 64 * 2**20  # beyond these, adding goes to memory, and loses to a sum of stored rows
 _STEP = 256  # columns: whole tiles, and whole blocks of scales
 
 
@@ -27,8 +28,14 @@ def _cut(hidden: int, count: int) -> list[Slab]:
     return [Slab(i, first, min(width, hidden - first)) for i, first in enumerate(range(0, hidden, width))]
 
 
-def cached_slabs(tokens: int, hidden: int) -> list[Slab]:
-    return _cut(hidden, ceil_div(2 * tokens * hidden, _CACHED_BYTES))
+def cached_slabs(tokens: int, hidden: int, intermediate: int) -> list[Slab]:
+    """Each reads all of h again, so they are kept about twice as wide as h, or wider."""
+    return _cut(hidden, min(ceil_div(2 * tokens * hidden, _CACHED_BYTES), hidden // (2 * intermediate)))
+
+
+def adding_pays(shape: LayerShape, tokens: int) -> bool:
+    columns = cached_slabs(tokens, shape.hidden, shape.intermediate)[0].columns
+    return shape.top_k > 1 and 2 * tokens * columns <= _MOST_ADDED_BYTES
 
 
 def slabs_of(tokens: int, top_k: int, hidden: int) -> list[Slab]:
@@ -41,7 +48,3 @@ def most_bytes(tokens: int, top_k: int, hidden: int) -> list[int]:
     rows, budget = tokens * top_k, _budget(tokens, hidden)
     whole = 2 * rows * hidden
     return [whole] if whole <= budget else [min(whole, budget + 2 * rows * _STEP), 2 * tokens * hidden]
-
-
-def adding_pays(shape: LayerShape, tokens: int) -> bool:
-    return shape.top_k > 1

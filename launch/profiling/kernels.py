@@ -20,7 +20,6 @@ from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
 
 _TOKENS = (1, 7, 4096)  # tokens decode alone or in groups, and the sort takes one launch or two
-_LONG = 2**20  # tokens
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -78,11 +77,12 @@ def for_serving(
 
 
 def for_adding(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
-    """What the longest calls launch with `deterministic=False`."""
-    experts, x = model.make_experts("meta"), _empty(_LONG, model.hidden, dtype=getattr(torch, model.dtype))
-    ids, weights = _empty(_LONG, model.top_k, dtype=torch.int32), _empty(_LONG, model.top_k)
+    """What calls launch to add their rows, with `deterministic=False`."""
+    experts, x = model.make_experts("meta"), _empty(1, model.hidden, dtype=getattr(torch, model.dtype))
+    ids, weights = _empty(1, model.top_k, dtype=torch.int32), _empty(1, model.top_k)
+    tiled = [replace(tactic, decode=False) for tactic in tactics]
     with dry_run() as specs:
-        for tactic, shared in itertools.product(tactics, [None, x]):
+        for tactic, shared in itertools.product(tiled, [None, x]):
             fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic, deterministic=False)
     return specs
 

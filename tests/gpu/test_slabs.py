@@ -71,7 +71,6 @@ def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
 
 @pytest.fixture
 def adding(monkeypatch):
-    monkeypatch.setattr(slabs, "adding_pays", lambda *_: True)
     monkeypatch.setattr(slabs, "_CACHED_BYTES", 2 * TOKENS * 512)
     forget_plans()
     yield functools.partial(run_poisoned, deterministic=False)

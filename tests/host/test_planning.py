@@ -124,6 +124,25 @@ def test_slabs_cover_the_columns_within_the_bytes_of_any_larger_call(model, toke
     assert needed <= sum(most_bytes(tokens + spare, model.top_k, model.hidden))
 
 
+@pytest.mark.parametrize(
+    ("name", "tp", "tokens", "widths"),
+    [
+        ("deepseek-v3", 8, 512, [7168]),
+        ("deepseek-v3", 8, 16384, [512] * 14),
+        ("deepseek-v3", 8, 163840, []),
+        ("qwen3-30b-a3b", 1, 16384, [2048]),
+        ("mixtral-8x7b", 2, 16384, []),
+        ("llama4-maverick", 8, 512, []),
+    ],
+)
+def test_rows_are_added_only_if_allowed_and_into_slabs_that_l2_can_hold(name, tp, tokens, widths):
+    def added(deterministic):
+        plan = layer_plan(tokens, resolve(name, tp=tp), deterministic=deterministic)
+        return [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
+
+    assert (added(False), added(True)) == (widths, [])
+
+
 def test_one_choice_a_token_needs_no_reduction():
     model = dataclasses.replace(MODEL, top_k=1)
     assert [launch.spec.scatter for launch in layer_plan(5, model).launches[1:]] == [False, True]
@@ -179,6 +198,19 @@ def test_the_token_count_is_not_compiled_in(profiles):
             fused_moe(empty(tokens, 256), empty(tokens, 8, dtype=torch.float32), experts, router)
     assert len(set(specs)) <= 20
     assert set(specs) <= set(kernels.for_serving(MODEL, [Tactic(gemm1=t, gemm2=t) for t in TILES]))
+
+
+def test_the_kernels_that_add_are_listed_for_every_token_count(profiles):
+    experts, router = MODEL.make_experts("meta"), MODEL.make_router("meta")
+    with dry_run() as specs:
+        for x in [empty(tokens, 256) for tokens in [1, 300, 10_000, 1_000_000]]:
+            fused_moe(x, empty(len(x), 8), experts, router, shared=x, deterministic=False)
+    tactics = [Tactic(gemm1=t, gemm2=t) for t in TILES]
+    assert (
+        set()
+        < set(specs) - set(kernels.for_serving(MODEL, tactics))
+        <= set(kernels.for_adding(MODEL, tactics))
+    )
 
 
 def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
