@@ -1,0 +1,22 @@
+"""The comparison with other libraries takes each one's fastest correct variant."""
+
+from benchmarks.peers.report import cases_of
+from launch.profiling.timer import Ceilings
+
+CASE = {"shape": "layer", "tokens": 8, "bytes": 30e6, "flops": 1e9}
+
+
+def test_a_speed_up_is_over_the_fastest_correct_peer():
+    times = {"cute-moe": 20, "cute-moe/nondeterministic": 15, "vllm": 40, "vllm/default": 30, "deepgemm": 35}
+    rows = [CASE | {"contender": name, "us": us} for name, us in times.items()]
+    rows += [
+        CASE | {"contender": "deepgemm/mega", "us": 1, "failure": "wrong result"},
+        CASE | {"contender": "flashinfer", "failure": "it raised"},
+    ]
+    (case,) = cases_of(rows, Ceilings(read_tbps=3, matmul_tflops=1000))
+    assert case.us == {"cute-moe": 20, "cute-moe/nondeterministic": 15, "vllm": 30, "deepgemm": 35}
+    assert (case.floor_us, case.speed_up("cute-moe"), case.speed_up("cute-moe/nondeterministic")) == (
+        10,
+        1.5,
+        2,
+    )
