@@ -3,6 +3,8 @@
 import importlib.util
 from pathlib import Path
 
+from cute_kernels.specs.base import ceil_div
+
 Curves = dict[str, dict[int, float]]  # for each contender: time over floor, by token count
 
 
@@ -23,7 +25,7 @@ def draw(panels: dict[str, Curves], path: Path, title: str, columns: int = 1) ->
     from matplotlib.ticker import FuncFormatter, LogLocator
 
     names = list(dict.fromkeys(name for curves in panels.values() for name in curves))
-    rows, lines = -(-len(panels) // columns), {}
+    rows, lines = ceil_div(len(panels), columns), {}
     figure = Figure(figsize=(2.4 + 4 * columns, 1.6 + 2.4 * rows), layout="constrained")
     for place, (heading, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, place, xscale="log", yscale="log")

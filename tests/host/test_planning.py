@@ -94,15 +94,13 @@ def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, dec
 
 
 @pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("tokens", [8, 512, 4096])
+@pytest.mark.parametrize("tokens", [8, 512, 4096, 16384])
 def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
     model = PRESETS[name]
     needed = 2 * tokens * model.top_k * (model.intermediate + model.hidden)
-    assert (
-        needed
-        < workspace_size(tokens, model.make_experts("meta"), model.top_k)
-        < 1.03 * needed + HINTS * HINT_BYTES
-    )
+    size = workspace_size(tokens, model.make_experts("meta"), model.top_k)
+    assert size < 1.03 * needed + HINTS * HINT_BYTES
+    assert needed < size or len(slabs_of(tokens, model.top_k, model.hidden)) > 1
 
 
 @pytest.mark.parametrize("quant", [None, "fp8_block"])
