@@ -17,6 +17,7 @@ class Referee:
 
     def __init__(self, worker: Worker, device: int, model: Model, tokens: int) -> None:
         self._worker, self._device, self._case = worker, device, (model, tokens)
+        self.tokens = tokens
         self._passed: set[Tactic] = set()
         self.rejected: dict[Tactic, str] = {}
         self.demand = self._set_up()

@@ -8,8 +8,8 @@ from cute_kernels.specs.gemm import Tile
 from launch.planning.tactic import Tactic
 from launch.profiling.referee import Referee
 
-_HEAT_SECONDS = 0.3
-_FINAL_SECONDS = 0.4
+_SHORT_RACE, _LONG_RACE = 0.1, 0.3  # seconds
+_LONG_TOKENS = 1024  # from here the power cap moves the clocks
 
 
 class ProfileError(RuntimeError):
@@ -32,9 +32,13 @@ def _working_pair(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Ti
     return None
 
 
+def _seconds(referee: Referee) -> float:
+    return _LONG_RACE if referee.tokens >= _LONG_TOKENS else _SHORT_RACE
+
+
 def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) -> list[Tactic]:
     changes: list[dict[str, Any]] = [{gemm: tile} for tile in tiles]
-    times = referee.race([replace(base, **change) for change in changes], _HEAT_SECONDS)
+    times = referee.race([replace(base, **change) for change in changes], _seconds(referee))
     return sorted(times, key=times.__getitem__)[:2] or [base]
 
 
@@ -45,14 +49,15 @@ def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile], de
     """
     times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0], decode=bool(decode))
     if start := _working_pair(referee, firsts, seconds):
-        # GEMM1 goes twice: with few tokens, its best tile depends on what GEMM2 can overlap with it.
+        # GEMM1 may go twice: with few tokens, its best tile depends on what GEMM2 can overlap with it.
         by_gemm1 = _best_two(referee, start, "gemm1", firsts)
         by_gemm2 = _best_two(referee, by_gemm1[0], "gemm2", seconds)
-        by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", firsts)
+        if by_gemm2[0].gemm2 != start.gemm2:
+            by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", firsts)
         finalists = [replace(first, gemm2=second.gemm2) for first in by_gemm1 for second in by_gemm2]
         if decode is not None:
             finalists.append(replace(finalists[0], decode=True))
-        times = referee.race([*finalists, start, predicted], _FINAL_SECONDS)
+        times = referee.race([*finalists, start, predicted], 1.5 * _seconds(referee))
     if not times:
         reasons = "\n".join(f"  {tactic}: {reason}" for tactic, reason in referee.rejected.items())
         raise ProfileError(f"no tactic works:\n{reasons}")
