@@ -5,7 +5,7 @@ tile, in the 128-byte swizzle.
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
 from cute_kernels.gemm import gather, scales
@@ -30,9 +30,14 @@ def arrivals(spec: GemmSpec) -> int:
     return tma_warp + (gather.WARPS * (32 + spec.block_scaled) if spec.gather else tma_warp)
 
 
+def _policy(c: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
+    """L2 fetches an odd slice with the even one before it, and could drop it unread if told to early."""
+    return tma.l2_policy(sole_reader & ((slice_ | c.p.keeps_output) & 1 == 1))
+
+
 @cute.jit
 def _load_weight_boxes(
-    c: Context, weights: TensorMap, work: Work, policy: Int64, at: Position, step: Int32
+    c: Context, weights: TensorMap, work: Work, sole_reader: Boolean, at: Position, step: Int32
 ) -> None:
     spec = c.spec
     with cute.arch.elect_one():
@@ -40,6 +45,7 @@ def _load_weight_boxes(
         cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
         for i in cutlass.range_constexpr(spec.slices):
             origin = weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
+            policy = _policy(c, sole_reader, step * spec.slices + i)
             tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
 
 
@@ -52,11 +58,11 @@ def schedule_and_load_weights(c: Context, weights: TensorMap) -> None:
     while index < total:
         work, sole_reader = c.scheduler.locate(index)
         c.queue.put(slot, work)
-        policy, scale_source = tma.l2_policy(sole_reader), scales.weight_scale_source(c, work)
+        scale_source = scales.weight_scale_source(c, work)
         for step in cutlass.range(c.steps, unroll=1):
             index = c.scheduler.claim(index, claims & (step == c.steps - 1))
             c.ring.wait_empty(at)
-            _load_weight_boxes(c, weights, work, policy, at, step)
+            _load_weight_boxes(c, weights, work, sole_reader, at, step)
             if cutlass.const_expr(c.spec.block_scaled):
                 scales.send_weight_scales(c, scale_source, at, step)
             at = c.ring.next(at)

@@ -2,7 +2,8 @@
 
 An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
 then by band of token tiles, then by block of columns, then by token tile, so that blocks running at
-the same time share their operands through L2.
+the same time share their operands through L2. A GEMM that adds does all this for one slab of columns
+at a time, so that the sums stay in L2.
 
 Block b starts with work b. Given a counter, it then claims the next that is free, so tiles that share
 operands also start together. In fixed turns they drift apart, by more than the microseconds that L2 holds.
@@ -63,14 +64,23 @@ class Scheduler(Invariant):
         """A ticket in lane 0 if `wanted`, and else `previous`. Nothing waits for it until it is used."""
         return count_up(self.p.counter, wanted & (cute.arch.lane_idx() == 0), previous)
 
+    def _slab_of(self, work: Int32) -> tuple[Int32 | int, Int32, Int32]:
+        """Its first block of columns, its number of them, and the work's place in it."""
+        if not self.spec.adds:
+            return 0, self.column_blocks, work
+        size = self.p.slab_blocks
+        slab, within = divide(work, self.first_tiles[self.spec.expert_capacity] * size)
+        return slab * size, cutlass.min(size, self.column_blocks - slab * size), within
+
     def locate(self, work: Int32) -> tuple[Work, Boolean]:
         """Also says whether no other tile needs its weights."""
-        expert = self._expert_of(divide(work, self.column_blocks)[0])
+        first_block, blocks, work = self._slab_of(work)
+        expert = self._expert_of(divide(work, blocks)[0])
         first_tile, first_row = self.first_tiles[expert], self.first_rows[expert]
         tiles = self.first_tiles[expert + 1] - first_tile
         rows = self.first_rows[expert + 1] - first_row
 
-        band, within = divide(work - first_tile * self.column_blocks, self.p.band * self.column_blocks)
+        band, within = divide(work - first_tile * blocks, self.p.band * blocks)
         column_block, tile = divide(within, cutlass.min(self.p.band, tiles - band * self.p.band))
         tile += band * self.p.band
 
@@ -79,5 +89,5 @@ class Scheduler(Invariant):
         start = step * (tile * steps + cutlass.min(tile, longer_tiles))
         width = cutlass.min(step * (steps + Int32(tile < longer_tiles)), rows - start)
         uniform = cute.arch.make_warp_uniform
-        fields = expert, first_row + start, width, column_block * self.spec.tile_columns
+        fields = expert, first_row + start, width, (first_block + column_block) * self.spec.tile_columns
         return Work(*map(uniform, fields)), uniform(tiles) == 1

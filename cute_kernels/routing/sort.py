@@ -2,6 +2,8 @@
 
 Blocks take consecutive tokens and warps consecutive slots. Each warp has a cursor for every bin in
 shared memory: first the number of its slots in that bin, then the row that its next one gets.
+
+A block also needs the other blocks' counts. It takes them itself, or reads them in a second launch.
 """
 
 import cutlass
@@ -14,9 +16,30 @@ from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import lanes_with_same, reduce_int, sum_of_lower_lanes, warp_index
 from cute_kernels.routing.choices import bin_of_slot, weight_pointer
 from cute_kernels.routing.route import route_token
-from cute_kernels.rows.quantize import quantize_rows
+from cute_kernels.rows.quantize import quantize_part
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.routing import COUNTERS, SortParams, SortSpec
+
+_BATCH = 8  # slots that a thread loads together
+
+
+def _others(spec: SortSpec, cursors: cute.Pointer) -> cute.Pointer:
+    """Each bin's slots in earlier blocks, and then in later ones."""
+    return cursors + spec.warps * (spec.bins + 1)
+
+
+@cute.jit
+def _count_others(spec: SortSpec, p: SortParams, counts: cute.Pointer, first: Int32, own: Int32) -> None:
+    """This block has `own` slots from `first`."""
+    others = p.choices.route.tokens * spec.choices.top_k - own
+    for start in cutlass.range(cute.arch.thread_idx()[0], others, _BATCH * spec.threads, unroll=1):
+        places = [cutlass.min(start + i * spec.threads, others - 1) for i in range(_BATCH)]
+        bins = [bin_of_slot(spec.choices, p.choices, select(n < first, n, n + own)) for n in places]
+        for i in cutlass.range_constexpr(_BATCH):
+            if start + i * spec.threads < others:
+                memory.count_shared(
+                    Int32(counts.toint()) + 4 * (bins[i] + Int32(places[i] >= first) * spec.bins)
+                )
 
 
 def _block_count(spec: SortSpec, cursors: cute.Pointer, bin_: Int32) -> Int32:
@@ -29,7 +52,8 @@ def _grid_counts(spec: SortSpec, p: SortParams, cursors: cute.Pointer, bin_: Int
     earlier, total = Int32(0), Int32(0)
     if bin_ < spec.bins:
         if cutlass.const_expr(spec.phase == "whole"):
-            total = _block_count(spec, cursors, bin_)
+            earlier, later = (_others(spec, cursors)[side * spec.bins + bin_] for side in range(2))
+            total = earlier + _block_count(spec, cursors, bin_) + later
         else:
             for block in cutlass.range(p.blocks, unroll=16):
                 count = global_array(p.histograms, Int32)[block * spec.bins + bin_]
@@ -92,22 +116,26 @@ def _place(spec: SortSpec, p: SortParams, cursors: cute.Pointer, first: Int32, e
 def _sort_block(spec: SortSpec, p: SortParams) -> None:
     thread, block, warp = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], warp_index()
     cursors = memory.shared_array(memory.shared_base(), Int32)
-    own_cursors = cursors + warp * spec.bins
+    own_cursors, others = cursors + warp * spec.bins, _others(spec, cursors)
     for bin_ in range(cute.arch.lane_idx(), spec.bins, 32):
         own_cursors[bin_] = Int32(0)
-    cute.arch.sync_warp()
+    for index in range(thread, 2 * spec.bins, spec.threads):
+        others[index] = Int32(0)
+    cute.arch.sync_threads()
 
-    first_token = block * p.block_tokens
+    first_token, top_k = block * p.block_tokens, spec.choices.top_k
     tokens = cutlass.min(p.block_tokens, p.choices.route.tokens - first_token)
-    span = 32 * divide_up(tokens * spec.choices.top_k, spec.threads)
-    first = first_token * spec.choices.top_k + warp * span
-    end = cutlass.min(first + span, (first_token + tokens) * spec.choices.top_k)
+    span = 32 * divide_up(tokens * top_k, spec.threads)
+    first = first_token * top_k + warp * span
+    end = cutlass.min(first + span, (first_token + tokens) * top_k)
     cute.arch.griddepcontrol_wait()
 
     if cutlass.const_expr(spec.choices.rule is not None):
-        for token in range(first_token + warp, first_token + tokens, spec.warps):
-            route_token(spec.choices.rule, p.choices.route, token)
+        if warp < tokens:
+            route_token(spec.choices.rule, p.choices.route, warp)
         cute.arch.sync_threads()
+    elif cutlass.const_expr(spec.phase == "whole"):
+        _count_others(spec, p, others, first_token * top_k, tokens * top_k)
 
     for slot in range(first + cute.arch.lane_idx(), end, 32):
         memory.prefetch(weight_pointer(spec.choices, p.choices, slot).toint())
@@ -135,5 +163,4 @@ def sort(spec: cutlass.Constexpr[SortSpec], p: SortParams) -> None:
         _sort_block(spec, p)
     else:
         cute.arch.griddepcontrol_wait()
-        warps = (cute.arch.grid_dim()[0] - p.blocks) * spec.warps
-        quantize_rows(spec.quantize, p.quantize, spare * spec.warps + warp_index(), warps)
+        quantize_part(spec.quantize, p.quantize, spare * spec.warps + warp_index())

@@ -98,6 +98,8 @@ class GemmParams(NamedTuple):
     depth: Int  # K
     limit: Float
     band: Int = 0  # token tiles that sweep an expert's weights together
+    slab_blocks: Int = 0  # of columns. A GEMM that adds finishes so many for all experts before the next.
+    keeps_output: Int = 0  # 1 if the output is to stay in L2, and weights make room for it
     counter: Address = 0  # if not 0, an int32 that starts as 0, with which blocks claim their tiles
     x_scales: Address = 0
     x_scale_row_stride: Long = 0

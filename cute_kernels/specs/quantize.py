@@ -38,6 +38,7 @@ class QuantizeParams(NamedTuple):
     scales: Address = 0  # read if static, and else written
     scale_row_stride: Long = 0
     scale_block_stride: Long = 0
+    row_of_slot: Address = 0  # int32 [rows, copies], -1 for none
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,4 @@ class QuantizeSpec(PortableSpec):
 
     dtype: str
     coding: Coding
+    copies: int = 0  # if not 0, a row is written to so many sorted rows, and else to its own

@@ -91,7 +91,10 @@ class SortParams(NamedTuple):
 
 @dataclass(frozen=True)
 class SortSpec(PortableSpec):
-    """A stable counting sort: "whole" in one block, or "count" then "place" in many."""
+    """A stable counting sort: "whole", or "count" then "place".
+
+    If it routes too, it is one block, with a warp for each token.
+    """
 
     entry: ClassVar[str] = "cute_kernels.routing.sort:sort"
     params: ClassVar[type] = SortParams
@@ -109,4 +112,4 @@ class SortSpec(PortableSpec):
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.warps * (self.bins + 1)
+        return 4 * (self.warps * (self.bins + 1) + 2 * self.bins)

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 
 from cute_kernels.specs.decode import HINT_BYTES, HINTS
+from cute_kernels.specs.gemm import Tile
 from cute_kernels.specs.routing import COUNTERS
 from launch.planning import routing, slabs
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source, tensor_source
-from launch.planning.codes import Coded, given_codes
+from launch.planning.codes import Coded, given_codes, worth_sorting
 from launch.planning.decode import Decode, can_decode, takes_teams
 from launch.planning.gemms import Gemms
 from launch.planning.operand import HALVES, Operands, dtype_name
@@ -61,6 +62,19 @@ def plan_route(gpu: Gpu, operands: Operands, router: RouterOptions) -> Plan:
     return plan
 
 
+def _add_sort_and_first(
+    gemms: Gemms, shape: LayerShape, router: RouterOptions | None, tile: Tile, x: Rows | Coded
+) -> Rows | Coded:
+    sort = partial(routing.add_sort, gemms.plan, gemms.operands, shape, router, gemms.order)
+    if shape.format and worth_sorting(shape) and tile.schedule == "tokenwise" and isinstance(x, Rows):
+        sort()
+        x = gemms.add_sorted_encoding(shape.format, x, shape.top_k)
+        return gemms.add_first_into_scratch(tile, x, gather=False)
+    x, quantization = gemms.encode("x", x, gemms.order.rows // shape.top_k)
+    sort(beside=quantization)
+    return gemms.add_first_into_scratch(tile, x, gather=True)
+
+
 def plan_layer(
     gpu: Gpu,
     operands: Operands,
@@ -90,9 +104,7 @@ def plan_layer(
         and_sum = partial(decode.add_second_and_sum, h)
     else:
         gemms = Gemms(plan, gpu, operands, options, order, dtype_name(dtype))
-        encoded, quantization = gemms.encode("x", given, tokens)
-        routing.add_sort(plan, operands, shape, router, order, beside=quantization)
-        encoded = gemms.add_first_into_scratch(tactic.gemm1, encoded)
+        encoded = _add_sort_and_first(gemms, shape, router, tactic.gemm1, given)
         into_scratch = partial(gemms.add_second_into_scratch, tactic.gemm2, encoded)
         adds = not deterministic and tail is None and slabs.adding_pays(shape, tokens)
         second = gemms.add_second_and_accumulate if adds else gemms.add_second_and_sum
@@ -116,10 +128,7 @@ def plan_layer(
 def most_scratch(shape: LayerShape, tokens: int) -> int:
     """At least the workspace of every plan, for up to this many tokens."""
     rows, plan = routing.count_slots(tokens, shape.top_k), Plan()
-    bins, blocks = (
-        shape.local_experts + 1,
-        max(routing.sort_blocks(tokens, shape.top_k, r) for r in (False, True)),
-    )
+    bins, blocks = shape.local_experts + 1, routing.sort_blocks(rows)
     for size in [
         *_order_bytes(shape, rows),
         max(4 * bins * blocks, HINTS * HINT_BYTES),
@@ -129,7 +138,8 @@ def most_scratch(shape: LayerShape, tokens: int) -> int:
     ]:
         plan.scratch(size)
     if shape.format:
-        for count, columns in [(tokens, shape.hidden), (rows, shape.intermediate)]:
+        inputs = rows if worth_sorting(shape) else tokens
+        for count, columns in [(inputs, shape.hidden), (rows, shape.intermediate)]:
             plan.scratch(count * columns)
             plan.scratch(4 * count * shape.format.coding(static=False).scales_in_row(columns))
     return plan.scratch_bytes()

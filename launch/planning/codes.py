@@ -9,9 +9,11 @@ from cute_kernels.specs.quantize import CHUNK, Coding, QuantizeParams, QuantizeS
 from launch.planning.formats import Format
 from launch.planning.operand import INT32_LIMIT, Operands, expect_integer
 from launch.planning.plan import Launch, Plan, Ref, Rows
-from launch.planning.tactic import Gpu
+from launch.planning.tactic import Gpu, LayerShape
 
 _SM_WARPS = 32  # that quantise at once
+_WIDE_ROWS = 8192
+_MOST_COPIES = 4  # whose addresses a thread has registers for
 
 
 class Coded(NamedTuple):
@@ -40,6 +42,11 @@ def coding_of(form: Format, operands: Operands, name: str) -> Coding:
     return form.coding(static=f"{name}_scale" in operands)
 
 
+def worth_sorting(shape: LayerShape) -> bool:
+    """Whether experts are so wide that writing x's codes for each of them costs less than gathering."""
+    return shape.w13_rows >= _WIDE_ROWS and shape.top_k <= _MOST_COPIES
+
+
 def given_codes(form: Format, operands: Operands, name: str, shape: dict[str, int]) -> Coded:
     """An argument that is quantised already."""
     codes, (rows, columns) = operands[name].expect(shape, [form.dtype]), shape.values()
@@ -55,19 +62,22 @@ def given_codes(form: Format, operands: Operands, name: str, shape: dict[str, in
     return Coded(Ref(name), pitch, Ref(scales.name), *scales.strides)
 
 
-def scratch_codes(plan: Plan, coding: Coding, name: str, rows: int, columns: int) -> Coded:
+def scratch_codes(
+    plan: Plan, coding: Coding, name: str, rows: int, columns: int, gathered: bool = False
+) -> Coded:
     codes, blocks = plan.scratch(rows * columns), coding.scales_in_row(columns)
     if coding.scope == "static":
         return Coded(codes, columns, Ref(f"{name}_scale"))
     # A gather reads one token's scales together, and a sorted tile one block's.
-    strides = (blocks, 1) if name == "x" else (1, rows)
+    strides = (blocks, 1) if gathered else (1, rows)
     return Coded(codes, columns, plan.scratch(4 * rows * blocks), *strides)
 
 
 def quantization(
     gpu: Gpu, spec: QuantizeSpec, source: Rows, target: Coded, rows: int, live_rows: Ref | int = 0
 ) -> Quantization:
-    columns, warps = target.pitch, gpu.sms * _SM_WARPS
-    parts = max(1, min(ceil_div(columns, CHUNK), warps // max(1, rows)))
+    columns, parts = target.pitch, ceil_div(target.pitch, CHUNK)
+    if spec.coding.scope == "token":  # each part reads the whole row
+        parts = max(1, min(parts, gpu.sms * _SM_WARPS // max(1, rows)))
     params = QuantizeParams(*source, rows, live_rows, columns, parts, target.base, *target[2:])
-    return Quantization(spec, params, min(warps, rows * parts))
+    return Quantization(spec, params, rows * parts)

@@ -39,6 +39,7 @@ class BoxLayout(NamedTuple):
     sizes: tuple[int, ...]
     pitches: tuple[int, ...]  # bytes
     box: tuple[int, ...]
+    fetched: int = 256  # bytes of a row that L2 reads from memory at once: 128 or 256
 
 
 class TensorMap(NamedTuple):

@@ -36,8 +36,8 @@ from launch.planning.plan import Launch, Plan, Ref, optional_ref
 from launch.planning.tactic import LayerShape
 
 _MAX_SORT_BLOCKS = 128  # each block reads every block's histogram
-_ONE_BLOCK_SLOTS = 2048  # up to here, one block is faster than a second launch
-_BLOCK_SLOTS = 1024
+_ONE_LAUNCH_SLOTS = 8192  # up to here, counting them all in every block is faster than a second launch
+_BLOCK_SLOTS = 512
 _MAX_SLOTS = INT32_LIMIT // 2
 
 
@@ -124,23 +124,24 @@ def _route_params(operands: Operands, router: RouterOptions, ids: Ref, weights: 
     )
 
 
+def _route_launch(rule: RoutingRule, params: RouteParams) -> Launch:
+    return Launch(RouteSpec(rule), ceil_div(params.tokens, RouteSpec.threads // 32), params)
+
+
 def add_route(plan: Plan, operands: Operands, router: RouterOptions) -> None:
-    spec = RouteSpec(check_logits(operands, router))
+    rule = check_logits(operands, router)
     shape = (operands["logits"].shape[0], router.top_k)
     ids, weights = (
         plan.output("topk_ids", shape, torch.int32),
         plan.output("topk_weights", shape, torch.float32),
     )
-    blocks = ceil_div(shape[0], spec.threads // 32)
-    plan.launches.append(Launch(spec, blocks, _route_params(operands, router, ids, weights)))
+    plan.launches.append(_route_launch(rule, _route_params(operands, router, ids, weights)))
 
 
-def sort_blocks(tokens: int, top_k: int, routes: bool) -> int:
-    """The most blocks that the sort takes. It never falls as the tokens grow."""
-    if routes:  # a warp routes one token at a time
-        return max(1, min(_MAX_SORT_BLOCKS, ceil_div(tokens, SortSpec.warps)))
-    slots = tokens * top_k
-    return 1 if slots <= _ONE_BLOCK_SLOTS else min(_MAX_SORT_BLOCKS, ceil_div(slots, _BLOCK_SLOTS))
+def sort_blocks(slots: int) -> int:
+    """The most blocks that the sort takes. It never falls as the slots grow."""
+    short = ceil_div(min(slots, _ONE_LAUNCH_SLOTS), _BLOCK_SLOTS // 2)
+    return min(_MAX_SORT_BLOCKS, max(1, short, ceil_div(slots, _BLOCK_SLOTS)))
 
 
 def _chosen_ids(operands: Operands, tokens: int, top_k: int) -> Ref | None:
@@ -188,10 +189,13 @@ def add_sort(
     result: Sorted,
     beside: Quantization | None = None,
 ) -> None:
-    """Sorts the choices. The first launch also does the work `beside`."""
+    """Sorts the choices. The sort's first launch also does the work `beside`."""
     tokens = result.rows // shape.top_k
     choices, choice_params = plan_choices(plan, operands, shape, router, tokens)
-    most_blocks = sort_blocks(tokens, shape.top_k, router is not None)
+    if choices.rule and tokens > SortSpec.warps:  # a warp routes one token at a time
+        plan.launches.append(_route_launch(choices.rule, choice_params.route))
+        choices = dataclasses.replace(choices, rule=None)
+    most_blocks = 1 if choices.rule else sort_blocks(result.rows)
     block_tokens = max(1, ceil_div(tokens, most_blocks))
     blocks = max(1, ceil_div(tokens, block_tokens))
     spec = SortSpec("whole", choices)
@@ -207,9 +211,9 @@ def add_sort(
         blocks=blocks,
         quantize=beside.params if beside else QuantizeParams(),
     )
-    phases = [spec]
-    if blocks > 1:
-        phases = [SortSpec("count", choices), SortSpec("place", dataclasses.replace(choices, rule=None))]
+    phases = [SortSpec("count", choices), SortSpec("place", choices)]
+    if result.rows <= _ONE_LAUNCH_SLOTS:
+        phases = [spec]
     first, *rest = (Launch(phase, blocks, params) for phase in phases)
     if beside:
         spare = ceil_div(beside.warps, spec.warps)

@@ -28,14 +28,20 @@ def _cut(hidden: int, count: int) -> list[Slab]:
     return [Slab(i, first, min(width, hidden - first)) for i, first in enumerate(range(0, hidden, width))]
 
 
-def cached_slabs(tokens: int, hidden: int, intermediate: int) -> list[Slab]:
-    """Each reads all of h again, so they are kept about twice as wide as h, or wider."""
-    return _cut(hidden, min(ceil_div(2 * tokens * hidden, _CACHED_BYTES), hidden // (2 * intermediate)))
+def added_columns(tokens: int, hidden: int, intermediate: int) -> int:
+    """Each slab reads all of h again, so it is kept about twice as wide as h, or wider."""
+    count = min(ceil_div(2 * tokens * hidden, _CACHED_BYTES), hidden // (2 * intermediate))
+    return _cut(hidden, count)[0].columns
 
 
 def adding_pays(shape: LayerShape, tokens: int) -> bool:
-    columns = cached_slabs(tokens, shape.hidden, shape.intermediate)[0].columns
+    columns = added_columns(tokens, shape.hidden, shape.intermediate)
     return shape.top_k > 1 and 2 * tokens * columns <= _MOST_ADDED_BYTES
+
+
+def stays_cached(rows: int, columns: int) -> bool:
+    """Whether L2 can hold these 16-bit rows until the next launch reads them."""
+    return 2 * rows * columns <= 1.5 * _CACHED_BYTES
 
 
 def slabs_of(tokens: int, top_k: int, hidden: int) -> list[Slab]:

@@ -19,7 +19,7 @@ from launch.runtime.dispatch import dry_run
 from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
 
-_TOKENS = (1, 7, 4096)  # tokens decode alone or in groups, and the sort takes one launch or two
+_TOKENS = (1, 7, 17, 16384)  # tokens decode alone or in groups, and the sort may route, or take two launches
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

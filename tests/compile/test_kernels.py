@@ -66,10 +66,11 @@ PORTABLE = {
         {"MUFU"},
     ),
     "route and sort": (SortSpec("whole", ROUTED), {"MATCH", "REDUX"}),
-    "route and count": (
-        SortSpec("count", Choices(1024, 1024, 32, "int32", "float32", None, None, LARGEST)),
+    "sort": (
+        SortSpec("whole", Choices(1024, 1024, 32, "int64", "float32", "int64", "int64", None)),
         {"ATOMS"},
     ),
+    "count": (SortSpec("count", GIVEN), {"ATOMS"}),
     "place": (
         SortSpec("place", Choices(1024, 1024, 6, "int64", "float16", "int64", "int32", None)),
         {"MATCH"},
@@ -79,6 +80,7 @@ PORTABLE = {
     "start a sum": (ReduceSpec("bfloat16", 0, shared=False), {"STG"}),
     "copy": (CopySpec(), {"LDG", "STG"}),
     "quantise": (QuantizeSpec("float16", Coding("int8", "token")), {"LDG", "STG"}),
+    "quantise into sorted rows": (QuantizeSpec("bfloat16", BY_BLOCK, copies=4), {"F2FP", "STG"}),
     "sort and quantise": (
         SortSpec("whole", ROUTED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),
         {"MATCH", "F2FP"},
@@ -105,7 +107,7 @@ def gemm1(tile, activation=Activation("silu", "first", clamped=False), **options
         tile=tile,
         dtype=options.pop("dtype", "bfloat16"),
         expert_capacity=256,
-        gather=True,
+        gather=options.pop("gather", True),
         activation=activation,
         **options,
     )
@@ -156,6 +158,7 @@ GEMMS = [
         ]
     ),
     gemm1(TOKENWISE, quant=BLOCK_FP8, coding=BY_BLOCK, scale_span=32, bias_dtype="float32"),
+    gemm1(TOKENWISE, quant=BLOCK_FP8, coding=BY_BLOCK, gather=False),
     gemm2(TOKENWISE, quant=BLOCK_FP8, stores_boxes=True),
     gemm2(TOKENWISE, quant=BLOCK_FP8, scatter=True, adds=True),
     gemm2(TIGHTEST[0], "float16", scatter=True, adds=True),

@@ -94,6 +94,16 @@ def test_layouts_with_biases_and_skipped_tokens(options, variant):
         check_steps(x, ids, weights * torch.rand(ids.shape), experts, tactic)
 
 
+@pytest.mark.parametrize(
+    ("variant", "top_k"), [("fp8_block", 2), ("fp8_block", 4), ("fp8_tensor static", 1), ("int8_channel", 3)]
+)
+def test_wide_experts_take_their_input_sorted_and_give_the_same_bits(variant, top_k):
+    experts = quantized_experts(variant, 5, 1296, 4096, weight_on_input=True)
+    x, ids, weights = uneven_inputs(333, experts, top_k)
+    ids[::9, 0] = -1
+    check_steps(x, ids, weights, experts, TOKENWISE)  # the steps gather
+
+
 @pytest.mark.parametrize("variant", ["fp8_block", "fp8_channel"])
 @pytest.mark.parametrize(("hidden", "inter"), [(16, 16), (144, 96), (2880, 192), (7168, 1040)])
 def test_odd_sizes_and_few_tokens(hidden, inter, variant):

@@ -85,7 +85,7 @@ def test_no_tokens():
     assert ids.shape == weights.shape == (0, 2)
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 33, 256, 257, 1000, 70001])
+@pytest.mark.parametrize("tokens", [0, 1, 33, 256, 257, 1000, 4096, 70001])
 @pytest.mark.parametrize(("count", "top_k"), [(1, 1), (5, 3), (256, 8), (511, 2), (512, 10), (1024, 32)])
 def test_sort_is_stable(tokens, count, top_k):
     experts = make_experts(count, 8, 8)
@@ -96,7 +96,7 @@ def test_sort_is_stable(tokens, count, top_k):
         assert_same(actual, wanted)
 
 
-@pytest.mark.parametrize("tokens", [50, 5000])
+@pytest.mark.parametrize("tokens", [50, 2000, 5000])
 def test_sort_of_wide_strided_ids_with_a_map_and_a_count(tokens):
     experts = make_experts(3, 8, 8, expert_map=torch.tensor([2, -1, 0, 7, 1, -5, 2**32]))
     ids = torch.randint(-1, 9, (3, tokens)).T

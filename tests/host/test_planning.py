@@ -46,7 +46,7 @@ def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
     adds = [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
     assert not adds or (sum(adds) == model.hidden and not deterministic)
     slabs = len(adds or slabs_of(tokens, model.top_k, model.hidden))
-    assert len(plan.launches) <= (4 if model.quant else 3) + 2 * slabs
+    assert len(plan.launches) <= (5 if model.quant else 3) + routed + 2 * slabs
     counters = [launch.params.counter for launch in plan.launches if isinstance(launch.spec, GemmSpec)]
     assert len(set(counters)) == len(counters) <= COUNTERS
     for spec, blocks, params, maps, _, cluster, teams in plan.launches:
@@ -59,13 +59,14 @@ def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
             if isinstance(ref, Ref) and ref.tensor == WORKSPACE:
                 assert ref.offset % (4 if ref in words else 256) == 0
                 assert ref.offset < plan.scratch_bytes()
-        for _, (sizes, pitches, box) in maps:
+        for _, (sizes, pitches, box, _) in maps:
             assert len(sizes) == len(box) == len(pitches) + 1
             assert all(pitch % 16 == 0 and 0 < pitch < 2**40 for pitch in pitches)
             assert all(0 < size <= 256 for size in box)
         if isinstance(spec, SortSpec):
             assert (params.blocks - 1) * params.block_tokens < tokens <= params.blocks * params.block_tokens
-            assert (spec.phase == "whole") == (params.blocks == 1)
+            assert (spec.phase == "whole") == (tokens * model.top_k <= 8192)
+            assert spec.choices.rule is None or (params.blocks == 1 and tokens <= spec.warps)
             assert (blocks > params.blocks) == bool(spec.quantize)
         if isinstance(spec, StreamSpec):
             stream = getattr(params, "stream", params)
@@ -126,7 +127,7 @@ def test_slabs_cover_the_columns_within_the_bytes_of_any_larger_call(model, toke
     ("name", "tp", "tokens", "widths"),
     [
         ("deepseek-v3", 8, 512, [7168]),
-        ("deepseek-v3", 8, 16384, [512] * 14),
+        ("deepseek-v3", 8, 16384, [512]),
         ("deepseek-v3", 8, 163840, []),
         ("qwen3-30b-a3b", 1, 16384, [2048]),
         ("mixtral-8x7b", 2, 16384, []),
@@ -136,9 +137,32 @@ def test_slabs_cover_the_columns_within_the_bytes_of_any_larger_call(model, toke
 def test_rows_are_added_only_if_allowed_and_into_slabs_that_l2_can_hold(name, tp, tokens, widths):
     def added(deterministic):
         plan = layer_plan(tokens, resolve(name, tp=tp), deterministic=deterministic)
-        return [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
+        adding = [launch for launch in plan.launches if getattr(launch.spec, "adds", False)]
+        return [launch.params.slab_blocks * launch.spec.tile.channels for launch in adding]
 
     assert (added(False), added(True)) == (widths, [])
+
+
+def test_weights_make_room_only_for_an_output_that_l2_can_hold():
+    def kept(tokens, deterministic=True):
+        launches = layer_plan(tokens, PRESETS["qwen3-30b-a3b"], deterministic=deterministic).launches
+        return [launch.params.keeps_output for launch in launches if isinstance(launch.spec, GemmSpec)]
+
+    assert (kept(512), kept(4096), kept(4096, deterministic=False)) == ([0, 1], [0, 0], [0, 1])
+
+
+def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
+    tile = Tile(tokens=128, channels=256, schedule="tokenwise")
+
+    def gathers(name, quant):
+        launches = layer_plan(
+            4096, resolve(name, quant=quant), choice=Tactic(gemm1=tile, gemm2=tile)
+        ).launches
+        return next(launch.spec.gather for launch in launches if isinstance(launch.spec, GemmSpec))
+
+    assert not gathers("mixtral-8x7b", "fp8_block")
+    assert gathers("mixtral-8x7b", None)
+    assert gathers("qwen3-30b-a3b", "fp8_block")
 
 
 def test_one_choice_a_token_needs_no_reduction():
