@@ -13,7 +13,7 @@ from launch.planning.tactic import Gpu, LayerShape
 
 _SM_WARPS = 32  # that quantise at once
 _WIDE_ROWS = 8192
-_MOST_COPIES = 4  # whose addresses a thread has registers for
+_MOST_COPIES = 2  # whose addresses a thread has registers for
 
 
 class Coded(NamedTuple):

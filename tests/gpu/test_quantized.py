@@ -95,7 +95,7 @@ def test_layouts_with_biases_and_skipped_tokens(options, variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "top_k"), [("fp8_block", 2), ("fp8_block", 4), ("fp8_tensor static", 1), ("int8_channel", 3)]
+    ("variant", "top_k"), [("fp8_block", 2), ("fp8_tensor static", 1), ("int8_channel", 2)]
 )
 def test_wide_experts_take_their_input_sorted_and_give_the_same_bits(variant, top_k):
     experts = quantized_experts(variant, 5, 1296, 4096, weight_on_input=True)
