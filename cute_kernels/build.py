@@ -7,6 +7,7 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cutlass.experimental import cuda as dsl_cuda
 
+from cute_kernels.primitives import target
 from cute_kernels.specs.base import KernelSpec, make_params
 
 _SCALARS = {"q": Int64, "i": Int32, "f": Float32}
@@ -19,6 +20,7 @@ def _placeholder_map(address: Int64) -> Any:
 
 def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
     """Returns the cubin, its kernel's symbol and the DSL's version. The DSL writes into `scratch`."""
+    target.ARCH.set(arch)
     kernel = pkgutil.resolve_name(spec.entry)
 
     # The DSL compiles a kernel only as part of a host function. This one never runs: it gives

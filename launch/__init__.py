@@ -1,6 +1,6 @@
 """Mixture-of-Experts inference kernels in the CuTe DSL."""
 
-from cute_kernels.specs.gemm import Tile
+from cute_kernels.specs.tile import Tile
 from launch.checkpoints import quantize_experts, shard_experts
 from launch.collective import allreduce
 from launch.comm.communicator import Communicator

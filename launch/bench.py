@@ -19,7 +19,7 @@ _ADDS_HELP = "Time the layer with deterministic=False."
 
 def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
     with allreduce.torchrun_group() as rank:
-        setting = {"gpu": driver.current_hopper().name, "world": torch.distributed.get_world_size()}
+        setting = {"gpu": driver.current_gpu().name, "world": torch.distributed.get_world_size()}
         timings = allreduce.bench(model.hidden, model.dtype, counts)
     if rank != 0:
         return
@@ -85,7 +85,7 @@ def main(
         return
     if not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to time on")
-    gpu, rows = driver.current_hopper(), []
+    gpu, rows = driver.current_gpu(), []
     with cli.progress_bars() as progress:
         progress("Timing", 0, len(counts))
         ceilings = timer.measure_ceilings(model.dtype, model.quant is not None)

@@ -4,30 +4,30 @@ from typing import Annotated
 
 import typer
 
-from cute_kernels.specs.base import ARCHITECTURES
-from cute_kernels.specs.decode import StreamSpec
-from cute_kernels.specs.gemm import GemmSpec
 from launch import cli
 from launch.planning.operand import expect_choice
-from launch.planning.tactic import Tactic
+from launch.planning.tactic import Gpu, Tactic
 from launch.profiling import kernels
 from launch.runtime import cache, compiler
+from launch.runtime.dispatch import B200, H100
 from launch.tuning import tables
 from launch.tuning.models import Model
-from launch.tuning.space import tiles_for
+from launch.tuning.space import TCGEN05_TILES, tiles_for
 
 __all__: list[str] = []
+_GPUS = {"sm90": H100, "sm100": B200}
 _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a weighted norm."
 _ADDS_HELP = "Also the kernels of deterministic=False."
 
 
-def _tactics(model: Model) -> list[Tactic]:
-    """Every tile that the cost model can pick on any GPU, and all that a table names for this layer."""
-    shape = model.shape
-    measured = [buckets.values() for key, buckets in tables.read_all().items() if key.shape == shape]
-    return [Tactic(gemm1=tile, gemm2=tile) for tile in tiles_for(shape)] + [
-        e.tactic for m in measured for e, _ in m
-    ]
+def _tactics(model: Model, gpu: Gpu) -> list[Tactic]:
+    """All that the cost model or the profiler can pick, or a table names, on GPUs of this architecture."""
+    tiles = tiles_for(model.shape) + TCGEN05_TILES * gpu.has_tcgen05
+    tactics = [Tactic(gemm1=tile, gemm2=tile) for tile in tiles]
+    for key, buckets in tables.read_all().items():
+        if (key.shape, key.gpu.arch) == (model.shape, gpu.arch):
+            tactics += [entry.tactic for entry, _ in buckets.values()]
+    return tactics
 
 
 @cli.with_model_options
@@ -40,25 +40,22 @@ def main(
     nondeterministic: Annotated[bool, typer.Option("--nondeterministic", help=_ADDS_HELP)] = False,
 ) -> None:
     """Fill the kernel cache for an MoE layer, at every token count. No GPU is needed."""
-    targets = {target.replace("_", "").removesuffix("a"): target for target in ARCHITECTURES}
     name = arch.lower().replace("_", "").removesuffix("a")
-    expect_choice("--arch", name, targets)
+    expect_choice("--arch", name, _GPUS)
     if norm_quant and not ranks:
         raise ValueError("--norm-quant needs --ranks")
-    needed = set(kernels.for_serving(model, _tactics(model), presorted, normed=bool(ranks)))
+    gpu = _GPUS[name]
+    tactics = _tactics(model, gpu)
+    specs = set(kernels.for_serving(model, tactics, presorted, bool(ranks), gpu))
     if nondeterministic:
-        needed.update(kernels.for_adding(model, _tactics(model)))
+        specs.update(kernels.for_adding(model, tactics, gpu))
     if ranks:
-        needed.update(kernels.for_allreduce(model, ranks, norm_quant))
-    runs_layers = targets[name] in GemmSpec.architectures
-    specs = [spec for spec in needed if runs_layers or not isinstance(spec, GemmSpec | StreamSpec)]
+        specs.update(kernels.for_allreduce(model, ranks, norm_quant))
     with cli.progress_bars() as progress:
-        compiler.binaries(specs, targets[name], lambda done, total: progress("Compiling", done, total))
-    if any(cache.read(spec, targets[name]) is None for spec in specs):
+        compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
+    if any(cache.read(spec, gpu.arch) is None for spec in specs):
         raise OSError(f"the kernels could not be saved in {cache.folder()}")
     print(f"{len(specs)} {name} kernels for {cli.describe(model)} are in {cache.folder()}")
-    if len(specs) < len(needed):
-        print(f"The grouped GEMMs and the decode kernels are not among them: they do not run on {name}.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.primitives.memory import shared_base
 from cute_kernels.primitives.pipeline import Ring
 from cute_kernels.primitives.scalar import divide_up
-from cute_kernels.specs.gemm import SLICE_BYTES, WARPGROUP, GemmParams, GemmSpec
+from cute_kernels.specs import tcgen05
+from cute_kernels.specs.gemm import SLICE_BYTES, GemmParams, GemmSpec
+from cute_kernels.specs.tile import WARPGROUP
 
 _TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
 
@@ -30,8 +32,14 @@ class Context(Product):
     def await_turn(self, group: Int32) -> None:
         cute.arch.barrier(barrier_id=_TURN_BARRIER + group, number_of_threads=2 * WARPGROUP)
 
-    def pass_turn(self, group: Int32) -> None:
-        cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - group, number_of_threads=2 * WARPGROUP)
+    def hand_over(self, group: Int32) -> None:
+        """Called once a tile no longer needs the tensor cores."""
+        if self.spec.tile.schedule == "pingpong":
+            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - group, number_of_threads=2 * WARPGROUP)
+
+    def strip(self, warp: Int32, mma: int) -> Int32:
+        """Which 16 of its warpgroup's channels a warp has in `sums[:, mma]`, unless it is tokenwise."""
+        return tcgen05.strip(warp, mma) if self.spec.in_tensor_memory else 4 * mma + warp
 
     def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
         size = self.spec.tile.channels * SLICE_BYTES

@@ -14,10 +14,9 @@ from cute_kernels.primitives import memory
 from cute_kernels.primitives.pipeline import Position, arrive
 from cute_kernels.primitives.scalar import select
 from cute_kernels.specs.base import VECTOR, ceil_div
-from cute_kernels.specs.gemm import SLICE, SLICE_BYTES
+from cute_kernels.specs.gemm import GATHER_WARPS, SLICE, SLICE_BYTES
 
-WARPS = 3
-_PASS_ROWS = 4 * WARPS
+_PASS_ROWS = 4 * GATHER_WARPS
 _SLICES = 4
 
 

@@ -15,19 +15,9 @@ from cute_kernels.primitives import pipeline, tma
 from cute_kernels.primitives.memory import wait_until_staged
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import divide_up
-from cute_kernels.specs.gemm import SLICE, SLICE_BYTES, GemmSpec
+from cute_kernels.specs.gemm import SLICE, SLICE_BYTES
 
 _FEWEST_ROUNDS = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
-
-
-def token_warps(spec: GemmSpec) -> int:
-    return gather.WARPS if spec.gather else 1
-
-
-def arrivals(spec: GemmSpec) -> int:
-    """That fill a stage: one for each thread's `cp.async`, and one for each warp's TMA or plain stores."""
-    tma_warp = 1 + 32 * spec.block_scaled
-    return tma_warp + (gather.WARPS * (32 + spec.block_scaled) if spec.gather else tma_warp)
 
 
 def _policy(c: Context, sole_reader: Boolean, slice_: Int32) -> Int64:

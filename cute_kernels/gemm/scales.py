@@ -4,6 +4,8 @@ Block scales change with every slice of K, so they travel through the pipeline b
 each token, then one for every eight weight rows. Other scales are applied by the epilogue.
 """
 
+from collections.abc import Sequence
+
 from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.gemm.context import Context
@@ -19,7 +21,7 @@ from cute_kernels.primitives import memory
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import bits_float, divide
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import WARPGROUP
+from cute_kernels.specs.tile import WARPGROUP
 
 
 def block_of(c: Context, step: Int32, index: Int32 | int) -> Int32:
@@ -80,27 +82,27 @@ def _octet_pair(c: Context, start: Int32, octet: Int32 | int) -> list[Float32]:
 
 
 def channelwise_factors(
-    c: Context, stage: Int32, index: int, firsts: list[Int32], width: int
+    c: Context, stage: Int32, index: int, group: Int32, mmas: Sequence[int], tokens: range
 ) -> list[list[Float32]]:
-    """What one slice's partial sums are multiplied by, for the 64 channels from each of `firsts`."""
+    """What one slice's partial sums are multiplied by, for these tokens in each of a warpgroup's `mmas`."""
     start, thread = c.scales_slice(stage, index), cute.arch.thread_idx()[0]
     mine = start + 16 * (thread & 3)
-    words = [word for at in range(0, 4 * width, 64) for word in memory.load_shared_vector(mine + at)]
+    words = [word for token in tokens[::16] for word in memory.load_shared_vector(mine + 4 * token)]
     pairs = list(zip(map(bits_float, words[::2]), map(bits_float, words[1::2]), strict=True))
 
-    def products(first: Int32) -> list[Float32]:
-        rows = _octet_pair(c, start, (first >> 3) + 2 * ((thread >> 5) & 3))
+    def products(mma: int) -> list[Float32]:
+        rows = _octet_pair(c, start, 8 * c.spec.mmas * group + 2 * c.strip((thread >> 5) & 3, mma))
         return [row * token for pair in pairs for row in rows for token in pair]
 
     # Unless gated, all of a warpgroup's rows are in one block.
-    return [products(first) for first in firsts] if c.spec.gated else [products(firsts[0])] * len(firsts)
+    return [products(mma) for mma in mmas] if c.spec.gated else [products(mmas[0])] * len(mmas)
 
 
 def tokenwise_factors(c: Context, stage: Int32, index: int, channels: range) -> list[Float32]:
-    """The same for the warpgroup's 64 tokens, and 128 channels."""
+    """The same for the warpgroup's 64 tokens, and these channels."""
     start, thread = c.scales_slice(stage, index), cute.arch.thread_idx()[0] - WARPGROUP
     tokens = memory.load_shared_pair(start + 8 * (thread >> 2))
-    span = c.spec.scale_span
+    span = min(c.spec.scale_span, len(channels))
     products = [
         [row * token for row in _octet_pair(c, start, first // VECTOR) for token in tokens for _ in range(2)]
         for first in channels[::span]

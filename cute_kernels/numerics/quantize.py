@@ -3,7 +3,7 @@
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
-from cute_kernels.primitives import scalar
+from cute_kernels.primitives import scalar, target
 from cute_kernels.primitives.scalar import float_bits, multiply_add, pack_e4m3, select
 from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.specs.base import VECTOR
@@ -67,10 +67,16 @@ def _e2m1(value: Float32) -> Int32:
     return (code & 7) | ((float_bits(value) >> 28) & 8)
 
 
+def _e2m1_word(values: Floats) -> Int32:
+    if target.is_blackwell():
+        return scalar.pack_e2m1(values)
+    return sum(_e2m1(value) << (4 * i) for i, value in enumerate(values))
+
+
 def nvfp4(values: Floats, peak: Float32, global_scale: Float32) -> tuple[Int32, Int32]:
     """A word of codes, and the e4m3 scale of the block of 16 whose largest magnitude is `peak`."""
     (exact_scale,) = _quotients([global_scale * peak], Float32(_E2M1_MAX), _E4M3_MAX)
     scale_code = pack_e4m3(exact_scale, Float32(0.0))
     scale = scalar.unpack_e4m3(scale_code)
-    codes = map(_e2m1, _quotients([value * global_scale for value in values], scale, _E2M1_MAX))
-    return select(scale > 0.0, sum(code << (4 * i) for i, code in enumerate(codes)), 0), scale_code
+    codes = _e2m1_word(_quotients([value * global_scale for value in values], scale, _E2M1_MAX))
+    return select(scale > 0.0, codes, 0), scale_code

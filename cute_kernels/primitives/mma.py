@@ -35,11 +35,16 @@ def _halves(codes: Int32) -> Vector:
     )  # fmt: skip
 
 
+def widen_codes(fragments: Vector) -> list[Vector]:
+    """16 rows of FP8 as two such sets in fp16. K is shuffled, so the other operand must be widened too."""
+    pairs = zip(fragments[::2], fragments[1::2], strict=True)
+    return [[word for words in zip(*map(_halves, pair), strict=True) for word in words] for pair in pairs]
+
+
 def multiply(dtype: str, a: Vector, b: Vector, sums: Sequence[Any]) -> Sequence[Any]:
     """Adds 16 rows times 8. A lane has rows `lane // 4` and 8 more, each of two adjacent columns."""
     if dtype == "e4m3":  # PTX's own form is made of these too, with more additions
-        for upper, lower, codes in zip(a[::2], a[1::2], b, strict=True):
-            rows = [word for pair in zip(_halves(upper), _halves(lower), strict=True) for word in pair]
+        for rows, codes in zip(widen_codes(a), b, strict=True):
             sums = multiply("float16", rows, _halves(codes), sums)
         return sums
     return ptx(

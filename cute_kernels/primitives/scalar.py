@@ -72,6 +72,13 @@ def pack_e4m3(low: Float32, high: Float32) -> Int32:
     )  # fmt: skip
 
 
+def pack_e2m1(values: Sequence[Float32]) -> Int32:
+    """Rounds eight values to FP4, saturating. The first takes the lowest bits. It needs Blackwell."""
+    pairs = "".join(f"cvt.rn.satfinite.e2m1x2.f32 b{i}, in{2 * i + 1}, in{2 * i};" for i in range(4))
+    code = f"{{ .reg .b8 b0, b1, b2, b3; {pairs} mov.b32 out0, {{b0, b1, b2, b3}}; }}"
+    return ptx(code, *values, returns=(Int32,))
+
+
 def unpack_e4m3(code: Int32) -> Float32:
     """The value of a word's lowest byte."""
     halves = ptx(

@@ -39,7 +39,7 @@ def load_box(
 
 
 def publish_shared() -> None:
-    """Called by a whole warp: TMA may then read what its lanes have written."""
+    """Called by a whole warp: TMA or a tensor core may then read the writes that its lanes have seen."""
     ptx("fence.proxy.async.shared::cta;")
     cute.arch.sync_warp()
 

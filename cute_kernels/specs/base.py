@@ -21,7 +21,10 @@ class KernelSpec(Protocol):
     entry: ClassVar[str]  # "module:function"; it takes the spec, its tensor maps and its `params`
     params: ClassVar[type]
     tensor_maps: ClassVar[int]
-    architectures: ClassVar[tuple[str, ...]]
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        """That it compiles for."""
 
     @property
     def threads(self) -> int:
@@ -40,7 +43,7 @@ class PortableSpec:
     """Defaults for a kernel that needs neither tensor cores nor tensor maps."""
 
     tensor_maps: ClassVar[int] = 0
-    architectures: ClassVar[tuple[str, ...]] = ARCHITECTURES
+    architectures = ARCHITECTURES
     threads = 128
     blocks_per_sm = 1
 

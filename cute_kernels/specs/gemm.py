@@ -1,81 +1,26 @@
-"""Specs of the grouped GEMM: its tile, its epilogue, and the shared memory that follows."""
+"""Specs of the grouped GEMM: its parameters, its epilogue, and the shared memory that follows."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
+from cute_kernels.specs import tcgen05
 from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.product import ProductSpec
 from cute_kernels.specs.quantize import BLOCK
+from cute_kernels.specs.tile import MAINLOOPS, MMA_ROWS, TOKEN_STEP, WARPGROUP, Tile
 
-SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
-
-WARPGROUP = 128
-MMA_ROWS = 64  # the M of one WGMMA
 SLICE = 64  # K in one 128-byte swizzled row. K always counts 16-bit elements, or pairs of 8-bit ones.
 SLICE_BYTES = 128
-TOKEN_STEP = 16  # a tile's width is a multiple of this
 PANEL_ROWS = 16  # of a tokenwise tile's output, in one warp
 PANEL_BYTES = PANEL_ROWS * SLICE_BYTES
 MAX_STAGES = 24
 QUEUE_SLOTS = 8  # tiles that the loads may be ahead. It is even, so a slot always serves one warpgroup.
 WORK_BYTES = 16
-_MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
 SM_SHARED_BYTES = 228 * 1024  # of which every block leaves 1 KiB to the driver
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tile:
-    """How one grouped GEMM is cut into work for thread blocks.
-
-    Args:
-        tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
-        channels: Weight rows in a tile. Gate and up rows both count.
-        depth: 16-bit elements of K in one pipeline stage, or pairs of 8-bit ones.
-        schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
-            channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
-            other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
-        blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
-    """
-
-    tokens: int
-    channels: int
-    depth: int = 64
-    schedule: str = "single"
-    blocks_per_sm: int = 1
-
-    def __post_init__(self) -> None:
-        single = self.schedule == "single"
-        allowed = {
-            "schedule": SCHEDULES,
-            "tokens": tuple(range(TOKEN_STEP, 257, TOKEN_STEP)),
-            "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
-            "depth": (64, 128),
-            "blocks_per_sm": (1, 2) if single else (1,),
-        }
-        if self.schedule == "tokenwise":
-            allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
-        for name, values in allowed.items():
-            value = getattr(self, name)
-            if type(value) is not type(values[0]) or value not in values:
-                raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
-        sums = self.tokens * self.channels // (WARPGROUP * self.sharers)
-        room = 160 if self.blocks_per_sm == 1 else 64
-        if sums > room:
-            raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
-        stage, room = 2 * self.depth * (self.tokens + self.channels), _MAX_STAGE_BYTES // self.blocks_per_sm
-        if stage > room:
-            raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
-
-    @property
-    def sharers(self) -> int:
-        """Warpgroups that work on the same tile."""
-        return 2 if self.schedule in ("cooperative", "tokenwise") else 1
-
-    def __str__(self) -> str:
-        blocks = " x2" if self.blocks_per_sm > 1 else ""
-        return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}"
+GATHER_WARPS = 3
+ISSUER_REGISTERS = 24
 
 
 class GemmParams(NamedTuple):
@@ -126,6 +71,7 @@ class SharedLayout(NamedTuple):
     terms: int
     schedule: int
     barriers: int
+    tensor_memory: int  # its barriers, and then its address
     end: int
 
 
@@ -136,12 +82,11 @@ class GemmSpec(ProductSpec):
     Sizes are run-time parameters, so one cubin serves every model.
     """
 
-    entry: ClassVar[str] = "cute_kernels.gemm.sm90:grouped_gemm"
+    entry: ClassVar[str] = "cute_kernels.gemm.kernel:grouped_gemm"
     params: ClassVar[type] = GemmParams
     tensor_maps: ClassVar[int] = 3
-    architectures: ClassVar[tuple[str, ...]] = ("sm_90a",)
 
-    tile: Tile
+    tile: Tile  # its mainloop is not "auto"
     expert_capacity: int  # entries in the scheduler's table: a multiple of 32
     scatter: bool = False  # a row's output is out[token_of_row[row]]; skipped rows become zero
     adds: bool = False  # scattered rows are added to what is there, and skipped ones add nothing
@@ -152,17 +97,43 @@ class GemmSpec(ProductSpec):
     scale_span: int = BLOCK  # of a tokenwise tile's channels, so many have one block scale for each half
 
     @property
+    def architectures(self) -> tuple[str, ...]:
+        return tuple(arch for arch, mainloops in MAINLOOPS.items() if self.tile.mainloop in mainloops)
+
+    @property
+    def operand_dtype(self) -> str:
+        return self.quant.codes if self.quant else self.dtype
+
+    @property
     def scales_at_end(self) -> bool:
         return self.quant is not None and not self.block_scaled
 
     @property
     def promotes(self) -> bool:
-        """Whether WGMMAs write partial sums, which the threads add up."""
-        return self.quant is not None and self.quant.codes == "e4m3"
+        """Whether the tensor cores make partial sums, which the threads add up."""
+        return self.block_scaled or (self.operand_dtype == "e4m3" and self.tile.mainloop == "wgmma")
+
+    @property
+    def in_tensor_memory(self) -> bool:
+        """Whether a warp of a last warpgroup issues the MMAs, and the consumers fetch the sums."""
+        return self.tile.mainloop == "tcgen05"
+
+    @property
+    def buffer_columns(self) -> int:
+        """Of tensor memory, for one tile's sums."""
+        return self.sharers * self.tile.tokens
+
+    @property
+    def buffers(self) -> int:
+        return min(4, tcgen05.COLUMNS // self.buffer_columns) if self.in_tensor_memory else 0
+
+    @property
+    def allocated_columns(self) -> int:
+        return tcgen05.allocation(self.buffers * self.buffer_columns)
 
     def fits_partials(self, count: int, width: int) -> bool:
         """Whether a stage can use so many partial sums of this many tokens, beside the sums and scales."""
-        if self.tokenwise:
+        if self.tokenwise or self.in_tensor_memory:
             return count == 1
         registers = self.mmas * self.tile.tokens // 2 + count * width // 2 + width // 4
         return count <= self.mmas * self.slices and registers <= (200 if self.blocks_per_sm == 1 else 96)
@@ -192,20 +163,46 @@ class GemmSpec(ProductSpec):
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * (1 + self.consumers)
+        return WARPGROUP * (1 + self.consumers + self.in_tensor_memory)
 
     @property
     def blocks_per_sm(self) -> int:
         return self.tile.blocks_per_sm
 
     @property
+    def token_warps(self) -> int:
+        return GATHER_WARPS if self.gather else 1
+
+    @property
+    def stage_fillers(self) -> int:
+        """Arrivals: one for each thread's `cp.async`, and one for each warp's TMA or plain stores."""
+        tma_warp = 1 + 32 * self.block_scaled
+        return tma_warp + (GATHER_WARPS * (32 + self.block_scaled) if self.gather else tma_warp)
+
+    @property
+    def stage_drainers(self) -> int:
+        """Arrivals: one for each consumer warp that reads a stage, or else the issuer's commit."""
+        return 1 if self.in_tensor_memory and not self.block_scaled else 4 * self.sharers
+
+    @property
+    def work_takers(self) -> int:
+        """Warps that read each of the queue's tiles."""
+        return self.token_warps + 4 * self.sharers + self.in_tensor_memory
+
+    @property
+    def first_registers(self) -> int | None:
+        """That every thread starts with, if the warpgroups then deal them again."""
+        return 2**16 // self.threads // 8 * 8 if self.threads > 2 * WARPGROUP else None
+
+    @property
     def mma_registers(self) -> int:
-        """With two consumers, the block starts with 168 for each thread and then deals them again."""
+        if self.in_tensor_memory:
+            return 208
         return 232 if self.promotes and not (self.gather and self.tile.tokens > 80) else 224
 
     @property
     def loader_registers(self) -> int:
-        return 3 * 168 - 2 * self.mma_registers
+        return 72 if self.in_tensor_memory else 3 * 168 - 2 * self.mma_registers
 
     @property
     def mmas(self) -> int:
@@ -255,7 +252,8 @@ class GemmSpec(ProductSpec):
     @property
     def staging_bytes(self) -> int:
         """Each of a warpgroup's two epilogue buffers. FP8's narrower tiles leave room for larger ones."""
-        return 8192 if self.promotes and self.tile.channels == 256 and self.slices == 1 else 4096
+        narrow = self.promotes and not self.in_tensor_memory
+        return 8192 if narrow and self.tile.channels == 256 and self.slices == 1 else 4096
 
     @property
     def panels(self) -> int:
@@ -283,5 +281,6 @@ class GemmSpec(ProductSpec):
             self.consumers * self.terms_bytes,
             2 * 4 * (self.expert_capacity + 1),
             2 * 8 * stages,
+            2 * 8 * self.buffers + 4 * self.in_tensor_memory,
         ]
         return SharedLayout(*accumulate(sizes, initial=0))

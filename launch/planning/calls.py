@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from cute_kernels.specs.decode import HINT_BYTES, HINTS
-from cute_kernels.specs.gemm import Tile
 from cute_kernels.specs.routing import COUNTERS
+from cute_kernels.specs.tile import Tile
 from launch.planning import routing, slabs
 from launch.planning.allreduce import Tail, add_allreduce, sorted_source, tensor_source
 from launch.planning.codes import Coded, given_codes, worth_sorting
@@ -25,7 +25,6 @@ Chooser = Callable[[Gpu, LayerShape, int], Tactic]
 
 
 def _tactic(choice: Tactic | Chooser, gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
-    gpu.expect_hopper()
     return choice if isinstance(choice, Tactic) else choice(gpu, shape, tokens)
 
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from cute_kernels.specs.base import VECTOR, ceil_div, round_up
-from cute_kernels.specs.gemm import PANEL_ROWS, SLICE, SLICE_BYTES, GemmParams, GemmSpec, Tile
+from cute_kernels.specs.gemm import PANEL_ROWS, SLICE, SLICE_BYTES, GemmParams, GemmSpec
 from cute_kernels.specs.product import ProductSpec
 from cute_kernels.specs.quantize import BLOCK, QuantizeSpec
 from cute_kernels.specs.rows import ReduceParams, ReduceSpec
+from cute_kernels.specs.tile import Tile
 from launch.planning.codes import Coded, Quantization, coding_of, quantization, scratch_codes
 from launch.planning.formats import CODES_VECTOR, Format
 from launch.planning.plan import BoxLayout, Launch, Ref, Rows, TensorMap
@@ -134,7 +135,7 @@ class Gemms(Products):
 
     def _spec(self, product: ProductSpec, tile: Tile, **fields: Any) -> GemmSpec:
         capacity = round_up(self.operands["w2"].shape[0], _CAPACITY_STEP)
-        spec = GemmSpec(**vars(product) | fields, tile=tile, expert_capacity=capacity)
+        spec = GemmSpec(**vars(product) | fields, tile=self.gpu.resolve(tile), expert_capacity=capacity)
         if spec.promotes and not spec.fits_partials(1, tile.tokens):
             raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
         return spec

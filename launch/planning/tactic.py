@@ -1,10 +1,10 @@
 """A tactic, and what its speed depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cute_kernels.specs.comm import STRATEGIES
-from cute_kernels.specs.gemm import GemmSpec, Tile
+from cute_kernels.specs.tile import MAINLOOPS, Tile
 from launch.planning.formats import FORMATS, Format
 from launch.planning.operand import expect_choice, expect_type
 
@@ -39,9 +39,24 @@ class Gpu(NamedTuple):
     arch: str
     sms: int
 
-    def expect_hopper(self) -> None:
-        if self.arch not in GemmSpec.architectures:
-            raise RuntimeError(f"{self.name} is {self.arch[:-1]}; cute-moe needs a Hopper GPU (sm_90)")
+    def expect_supported(self) -> "Gpu":
+        if self.arch not in MAINLOOPS:
+            raise RuntimeError(
+                f"{self.name} is {self.arch[:-1]}; cute-moe needs sm_90 (Hopper) or sm_100 (Blackwell)"
+            )
+        return self
+
+    @property
+    def has_tcgen05(self) -> bool:
+        return "tcgen05" in MAINLOOPS[self.arch]
+
+    def resolve(self, tile: Tile) -> Tile:
+        """With the mainloop that it has on this GPU."""
+        mainloops = MAINLOOPS[self.arch]
+        if tile.mainloop not in ("auto", *mainloops):
+            known = " and ".join(map(repr, mainloops))
+            raise ValueError(f"Tile {tile} cannot run on {self.name} ({self.arch[:-1]}), which has {known}")
+        return replace(tile, mainloop=mainloops[0]) if tile.mainloop == "auto" else tile
 
 
 class LayerShape(NamedTuple):

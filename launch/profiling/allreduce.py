@@ -91,7 +91,7 @@ def profile(
     """Picks each bucket's strategy for a sum with a residual and a norm. Rank 0 saves the table."""
     if distributed.get_world_size() < 2:
         raise ValueError("one rank has no strategy to choose: use torchrun --nproc-per-node 2 or more")
-    key = tables.Key(driver.current_hopper(), AllreduceShape(distributed.get_world_size(), hidden))
+    key = tables.Key(driver.current_gpu(), AllreduceShape(distributed.get_world_size(), hidden))
     location = out or tables.locations()[0]
     check_writable(tables.path_for(key, location))
     comm, timings = Communicator(max_tokens=max(buckets), hidden=hidden), list[Timing]()

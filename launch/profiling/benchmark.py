@@ -39,7 +39,7 @@ def _host_us(call: Call) -> float:
 def measure(
     model: Model, tokens: int, skewed: bool, ceilings: Ceilings, deterministic: bool = True
 ) -> Measurement:
-    workload = Workload(model, tokens, skewed)
+    workload = Workload(model, tokens, [skewed])
     ours = workload.calls(fused_experts, deterministic=deterministic)
     others = [workload.calls(grouped_mm_experts)] if model.shape.dtype == "bfloat16" else []
     us, *baseline = race([ours, *others], _SECONDS)

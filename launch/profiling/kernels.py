@@ -13,9 +13,9 @@ from launch.collective import allreduce
 from launch.experts import Experts
 from launch.layer import fused_experts, fused_moe, route
 from launch.norm import Norm
-from launch.planning.tactic import Tactic
+from launch.planning.tactic import Gpu, Tactic
 from launch.quantized import Quantized
-from launch.runtime.dispatch import dry_run
+from launch.runtime.dispatch import H100, dry_run
 from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
 from launch.tuning.models import Model
 
@@ -33,24 +33,24 @@ def _inputs(x: torch.Tensor, experts: Experts) -> list[torch.Tensor | Quantized]
     return [x, Quantized(_empty(*x.shape, dtype=experts.w2.dtype), _empty(len(x), blocks), x.dtype)]
 
 
-def for_tactics(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
-    """What `fused_experts` launches, with int32 ids and fp32 weights, at any token count."""
+def for_tactics(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> list[KernelSpec]:
+    """What `fused_experts` launches, with int32 ids and fp32 weights, whatever the tokens and the sum."""
     experts = model.make_experts("meta")
-    with dry_run() as specs:
-        for tokens, tactic in itertools.product(_TOKENS, tactics):
+    with dry_run(gpu) as specs:
+        for tokens, tactic, deterministic in itertools.product(_TOKENS, tactics, [True, False]):
             x = _empty(tokens, model.hidden, dtype=getattr(torch, model.dtype))
             ids, weights = _empty(tokens, model.top_k, dtype=torch.int32), _empty(tokens, model.top_k)
-            fused_experts(x, ids, weights, experts, tactic=tactic)
+            fused_experts(x, ids, weights, experts, tactic=tactic, deterministic=deterministic)
     return specs
 
 
 def for_serving(
-    model: Model, tactics: Iterable[Tactic], presorted: bool = False, normed: bool = False
+    model: Model, tactics: Iterable[Tactic], presorted: bool = False, normed: bool = False, gpu: Gpu = H100
 ) -> list[KernelSpec]:
     """What every call launches, with its side inputs in any of their usual types."""
     experts, router, tactics = model.make_experts("meta"), model.make_router("meta"), list(tactics)
     half, counts = getattr(torch, model.dtype), [None, _empty(1, dtype=torch.int32)]
-    with dry_run() as specs:
+    with dry_run(gpu) as specs:
         for tokens, floats, count in itertools.product(_TOKENS, [torch.float32, half], counts):
             x, logits = _empty(tokens, model.hidden, dtype=half), _empty(tokens, model.experts, dtype=floats)
             route(logits, router)
@@ -76,12 +76,12 @@ def for_serving(
     return specs
 
 
-def for_adding(model: Model, tactics: Iterable[Tactic]) -> list[KernelSpec]:
+def for_adding(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> list[KernelSpec]:
     """What calls launch to add their rows, with `deterministic=False`."""
     experts, x = model.make_experts("meta"), _empty(1, model.hidden, dtype=getattr(torch, model.dtype))
     ids, weights = _empty(1, model.top_k, dtype=torch.int32), _empty(1, model.top_k)
     tiled = [replace(tactic, decode=False) for tactic in tactics]
-    with dry_run() as specs:
+    with dry_run(gpu) as specs:
         for tactic, shared in itertools.product(tiled, [None, x]):
             fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic, deterministic=False)
     return specs

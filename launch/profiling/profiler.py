@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from cute_kernels.specs.tile import Tile
 from launch.planning.decode import can_decode
 from launch.planning.operand import expect_integer
-from launch.planning.tactic import Gpu, Tactic
+from launch.planning.tactic import Gpu, LayerShape, Tactic
 from launch.profiling import kernels, timer
 from launch.profiling.referee import Referee
 from launch.profiling.search import ProfileError, search
@@ -20,6 +21,7 @@ from launch.runtime.dispatch import H100
 from launch.runtime.worker import Worker, WorkerError
 from launch.tuning import cost, selection, tables
 from launch.tuning.models import Model
+from launch.tuning.space import TCGEN05_TILES, tiles_for
 
 Progress = Callable[[str, int, int], None]  # a phase's name, its steps done, and its steps
 _CANDIDATES = 8  # of each GEMM, in each bucket
@@ -65,8 +67,17 @@ def check_writable(path: Path) -> None:
         raise ValueError(f"cannot write the table {path}: choose another place with --out")
 
 
+def _candidates(gpu: Gpu, shape: LayerShape, tokens: int) -> list[list[Tile]]:
+    """For each GEMM. The first is the tile that is used without a table."""
+    ranked = cost.rank_tiles(gpu, shape, tokens, tiles_for(shape))
+    if not gpu.has_tcgen05:
+        return [tiles[:_CANDIDATES] for tiles in ranked]
+    others = cost.rank_tiles(gpu, shape, tokens, TCGEN05_TILES)
+    return [tiles[: _CANDIDATES // 2] + more for tiles, more in zip(ranked, others, strict=True)]
+
+
 def _compile(model: Model, tactics: list[Tactic], gpu: Gpu, progress: Progress) -> None:
-    specs = kernels.for_tactics(model, tactics)
+    specs = kernels.for_tactics(model, tactics, gpu)
     compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
 
 
@@ -83,12 +94,12 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
     buckets, shape, timed = check_buckets(buckets), model.shape, torch.cuda.is_available()
     if out is not None and not timed:
         raise ValueError(f"there is no GPU to time on, so no table can be written to {out}")
-    gpu = driver.current_hopper() if timed else H100
+    gpu = driver.current_gpu() if timed else H100
     key, location = tables.Key(gpu, shape), out or tables.locations()[0]
     if timed:
         check_writable(tables.path_for(key, location))
 
-    candidates = {n: [tiles[:_CANDIDATES] for tiles in cost.rank_tiles(gpu, shape, n)] for n in buckets}
+    candidates = {n: _candidates(gpu, shape, n) for n in buckets}
     pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]
     decodes = {n: cost.prefers_decode(shape, n) for n in buckets if can_decode(shape, n)}
     if decodes:

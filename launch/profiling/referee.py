@@ -35,20 +35,22 @@ class Referee:
                 self.rejected[tactic] = fault or "its result differs from the reference"
         return tactic not in self.rejected
 
-    def race(self, tactics: Iterable[Tactic], seconds: float) -> dict[Tactic, float]:
+    def race(self, tactics: Iterable[Tactic], seconds: float, both_sums: bool = False) -> dict[Tactic, float]:
         """µs per call of the tactics that are admitted and survive."""
         admitted = [tactic for tactic in dict.fromkeys(tactics) if self.admits(tactic)]
-        return self._race(admitted, seconds) if admitted else {}
+        return self._race(admitted, seconds, both_sums) if admitted else {}
 
-    def _race(self, tactics: Sequence[Tactic], seconds: float) -> dict[Tactic, float]:
-        times, fault = self._try("race", tactics, seconds)
+    def _race(self, tactics: Sequence[Tactic], seconds: float, both_sums: bool) -> dict[Tactic, float]:
+        times, fault = self._try("race", tactics, seconds, both_sums)
         if not fault:
             return dict(zip(tactics, times, strict=True))
         if len(tactics) == 1:
             self.rejected[tactics[0]] = fault
             return {}
         share = seconds / len(tactics)
-        return {tactic: us for alone in tactics for tactic, us in self._race([alone], share).items()}
+        return {
+            tactic: us for alone in tactics for tactic, us in self._race([alone], share, both_sums).items()
+        }
 
     def _set_up(self) -> Any:
         self._worker.call(f"{TRIALS}:use_device", self._device, timeout=_SETUP_TIMEOUT)

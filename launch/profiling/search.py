@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cute_kernels.specs.gemm import Tile
+from cute_kernels.specs.tile import Tile
 from launch.planning.tactic import Tactic
 from launch.profiling.referee import Referee
 
@@ -37,8 +37,11 @@ def _seconds(referee: Referee) -> float:
 
 
 def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) -> list[Tactic]:
+    """GEMM2's tile also serves `deterministic=False`, where tiles that tie otherwise may not."""
     changes: list[dict[str, Any]] = [{gemm: tile} for tile in tiles]
-    times = referee.race([replace(base, **change) for change in changes], _seconds(referee))
+    times = referee.race(
+        [replace(base, **change) for change in changes], _seconds(referee), both_sums=gemm == "gemm2"
+    )
     return sorted(times, key=times.__getitem__)[:2] or [base]
 
 

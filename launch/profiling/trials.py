@@ -19,7 +19,8 @@ _QUANT_TOLERANCE = 6e-2  # a value of h that is near a tie may take the next cod
 
 @functools.lru_cache(maxsize=1)
 def _case(model: Model, tokens: int) -> tuple[Workload, Tensor]:
-    workload = Workload(model, tokens)
+    torch.cuda.empty_cache()  # of the last graphs' pools, which a capture could not free
+    workload = Workload(model, tokens, skews=(True, False))
     x, *rest = workload.batches[0]
     return workload, reference.fused_experts(x if model.quant else x.float(), *rest).float()  # type: ignore[arg-type]
 
@@ -37,17 +38,27 @@ def prepare(model: Model, tokens: int) -> Demand:
 
 
 def is_right(model: Model, tokens: int, tactic: Tactic) -> bool:
+    return all(_agrees(model, tokens, tactic, deterministic) for deterministic in [True, False])
+
+
+def _agrees(model: Model, tokens: int, tactic: Tactic, deterministic: bool) -> bool:
     """Output and scratch start as NaN, so that an earlier tactic's results cannot stand in."""
     workload, expected = _case(model, tokens)
     batch = workload.batches[0]
     size = workspace_size(tokens, batch.experts, model.top_k)
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=expected.device)
-    out = fused_experts(*batch, out=torch.full_like(batch.x, torch.nan), workspace=workspace, tactic=tactic)
+    out = torch.full_like(batch.x, torch.nan)
+    fused_experts(*batch, out=out, workspace=workspace, tactic=tactic, deterministic=deterministic)
     errors, norms = (out - expected).norm(dim=1), expected.norm(dim=1)
     tolerance = _QUANT_TOLERANCE if model.quant else _TOLERANCE[out.dtype]
     return bool((errors <= tolerance * (norms + norms.mean()) / 2).all())
 
 
-def race(model: Model, tokens: int, tactics: Sequence[Tactic], seconds: float) -> list[float]:
-    workload, _ = _case(model, tokens)
-    return timer.race([workload.calls(fused_experts, tactic=tactic) for tactic in tactics], seconds)
+def race(
+    model: Model, tokens: int, tactics: Sequence[Tactic], seconds: float, both_sums: bool
+) -> list[float]:
+    """With `both_sums`, a time is the mean of the default's and `deterministic=False`'s."""
+    calls = functools.partial(_case(model, tokens)[0].calls, fused_experts)
+    modes = [True, False] if both_sums else [True]
+    contenders = [[call for mode in modes for call in calls(tactic=t, deterministic=mode)] for t in tactics]
+    return timer.race(contenders, seconds)

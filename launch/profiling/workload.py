@@ -1,8 +1,8 @@
-"""Inputs to time a layer on: routed as a trained model routes, and never meeting cached weights."""
+"""Inputs to time a layer on: routed evenly or as a trained model routes, and never meeting cached weights."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,8 @@ def _draw_ids(model: Model, tokens: int, skewed: bool, device: str) -> Tensor:
 
 
 class Workload:
-    def __init__(self, model: Model, tokens: int, skewed: bool = True, device: str = "cuda") -> None:
+    def __init__(self, model: Model, tokens: int, skews: Sequence[bool], device: str = "cuda") -> None:
+        """`skews` says of each batch in turn whether its routing is skewed, or uniform."""
         torch.manual_seed(tokens)
         sets = _weight_sets(model, device)
         local, expert_elements = len(sets[0].w2), sets[0].w13[0].numel() + sets[0].w2[0].numel()
@@ -67,7 +68,7 @@ class Workload:
         self.batches: list[Batch] = []
         hit = rows = 0
         for index in range(count):
-            ids = _draw_ids(model, tokens, skewed, device)
+            ids = _draw_ids(model, tokens, skews[index % len(skews)], device)
             # Renumber the hit experts to follow those of the last batch, so they take turns.
             held = ids < local
             distinct, rank = ids[held].unique(return_inverse=True)

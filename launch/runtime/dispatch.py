@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_kernels.specs.base import ARCHITECTURES, KernelSpec
+from cute_kernels.specs.base import KernelSpec
 from launch.planning.operand import Operands, describe, to_operands
 from launch.planning.plan import WORKSPACE, Plan
 from launch.planning.tactic import Gpu
@@ -17,6 +17,7 @@ from launch.runtime.program import Program
 
 Planner = Callable[..., Plan]
 H100 = Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132)  # what is planned for where there is no GPU
+B200 = Gpu("NVIDIA B200", "sm_100a", 148)
 
 
 class _DryRun(NamedTuple):
@@ -47,7 +48,7 @@ def dry_run(gpu: Gpu = H100) -> Iterator[list[KernelSpec]]:
 
 def gpu_of(operands: Operands) -> Gpu:
     if state := _dry_run.get():
-        return state.gpu
+        return state.gpu.expect_supported()
     if not operands:
         raise TypeError("every tensor argument is None")
     first = next(iter(operands.values()))
@@ -55,10 +56,7 @@ def gpu_of(operands: Operands) -> Gpu:
         raise ValueError(
             f"{first.name} is on {first.device}; it must be on a GPU (launch.reference runs anywhere)"
         )
-    gpu = driver.device(first.device.index).gpu
-    if gpu.arch not in ARCHITECTURES:
-        gpu.expect_hopper()
-    return gpu
+    return driver.device(first.device.index).gpu.expect_supported()
 
 
 def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashable, ...]) -> _Prepared:

@@ -30,10 +30,8 @@ def describe_gpu(index: int) -> Gpu:
     return Gpu(properties.name, f"sm_{properties.major}{properties.minor}a", properties.multi_processor_count)
 
 
-def current_hopper() -> Gpu:
-    gpu = describe_gpu(torch.cuda.current_device())
-    gpu.expect_hopper()
-    return gpu
+def current_gpu() -> Gpu:
+    return describe_gpu(torch.cuda.current_device()).expect_supported()
 
 
 class Device:

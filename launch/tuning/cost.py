@@ -1,7 +1,8 @@
 """Estimates a grouped GEMM's time, to rank tiles without running them.
 
 A GEMM takes about the longer of two times: that of its bytes through device memory, and that of
-the busiest SM's tiles. The constants were fitted to layers timed on an H200; only the order matters.
+the busiest SM's tiles. Only the order matters. Hopper's constants were fitted to layers timed on an H200,
+and Blackwell's are the same but for its faster memory.
 """
 
 import functools
@@ -11,12 +12,12 @@ from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
 from cute_kernels.specs.decode import GROUP_ROWS, LONGEST_ROW
-from cute_kernels.specs.gemm import MMA_ROWS, GemmSpec, Tile
+from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.specs.product import Activation
+from cute_kernels.specs.tile import MMA_ROWS, Tile
 from launch.planning.decode import can_decode
 from launch.planning.tactic import Gpu, LayerShape
 from launch.tuning.load import popularity
-from launch.tuning.space import tiles_for
 
 _LOAD_CLASSES = 16
 _DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
@@ -37,9 +38,10 @@ class Constants(NamedTuple):
     promotion: float = 1.5  # for each token, to add up 64 channels of FP8's partial sums
     tokenwise_step: float = 33.0  # of a stage, for one warpgroup
     tokenwise_rate: float = 31.0  # its epilogue's
+    lone_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
 
 
-FITTED = Constants()
+CONSTANTS = {"sm_90a": Constants(), "sm_100a": Constants(memory_rate=6000.0)}
 
 
 def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]:
@@ -53,28 +55,35 @@ def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]
             yield max(1, round(rows)), hit * shape.local_experts / classes / 2
 
 
-def estimate(
-    gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int, spec: GemmSpec, c: Constants = FITTED
-) -> float:
+def _stage_cycles(spec: GemmSpec, width: float, c: Constants) -> tuple[float, float]:
+    """Of the tensor cores or their reads of shared memory, and of what one warpgroup does in turn."""
+    count = spec.tile.channels / MMA_ROWS * spec.tile.depth / 16
+    promotion = c.promotion * width * spec.mmas * spec.slices * spec.promotes
+    if spec.in_tensor_memory:  # twice Hopper's rate, and one read of the tokens serves twice the channels
+        return count * max(width / 4, 16 + width / 8), promotion
+    if spec.tile.mainloop == "mma":  # every warp reads all the tokens, and FP8 is widened first
+        mma = count * (16 + width / spec.mmas + width / 4) * (2 if spec.operand_dtype == "e4m3" else 1)
+        return mma, c.lone_warp * mma / spec.sharers + promotion
+    mma = count * max(width / 2, 16 + width / 4)
+    return mma, c.tokenwise_step if spec.tokenwise else mma / spec.sharers / (2 - spec.promotes) + promotion
+
+
+def estimate(gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int, spec: GemmSpec) -> float:
     """Cycles of a GEMM whose experts have `channels` rows of `depth` 16-bit words."""
+    tile, c = spec.tile, CONSTANTS[gpu.arch]
 
     def slower(*times: float) -> float:
         return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
 
-    tile = spec.tile
     steps, column_blocks = ceil_div(depth, tile.depth), ceil_div(channels, tile.channels)
+    overlaps = tile.schedule == "pingpong" or (spec.in_tensor_memory and not spec.promotes)
     tiles = shared_time = own_time = traffic = 0.0
     for rows, experts in loads:
         token_tiles = ceil_div(rows, tile.tokens)
         width = round_up(rows, spec.token_step) / token_tiles
-        mma = tile.channels / MMA_ROWS * tile.depth / 16 * max(width / 2, 16 + width / 4)
+        mma, serial = _stage_cycles(spec, width, c)
         fed = 2 * tile.depth * (tile.channels + rows / token_tiles * (c.gather_cost if spec.gather else 1))
         step = slower(mma, fed / c.feed_rate)
-        serial = mma / spec.sharers / 2
-        if spec.promotes:
-            serial = 2 * serial + c.promotion * width * spec.mmas * spec.slices
-        if spec.tokenwise:
-            serial = c.tokenwise_step
         mainloop = steps * slower(step, c.latency / (spec.stages - 1), c.step_overhead + serial)
         epilogue = c.tile_overhead + width * tile.channels / spec.sharers / (
             c.tokenwise_rate if spec.tokenwise else c.epilogue_rate
@@ -82,9 +91,7 @@ def estimate(
         count = experts * token_tiles * column_blocks
         tiles += count
         shared_time += count * steps * step  # what two blocks on one SM cannot overlap
-        own_time += count * (
-            slower(mainloop, epilogue) if tile.schedule == "pingpong" else mainloop + epilogue
-        )
+        own_time += count * (slower(mainloop, epilogue) if overlaps else mainloop + epilogue)
         traffic += 2 * experts * (channels * depth + rows * (depth + channels))
 
     # Blocks that can share an SM do, even while other SMs have none: those were busy at the launch.
@@ -109,8 +116,10 @@ def prefers_decode(shape: LayerShape, tokens: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], list[Tile]]:
-    """All tiles, fastest first, for GEMM1 and for GEMM2."""
+def rank_tiles(
+    gpu: Gpu, shape: LayerShape, tokens: int, tiles: tuple[Tile, ...]
+) -> tuple[list[Tile], list[Tile]]:
+    """The tiles, fastest first, for GEMM1 and for GEMM2."""
     loads, mean = list(_expert_loads(shape, tokens)), tokens * shape.top_k / shape.experts
 
     def misfit(tile: Tile) -> bool:
@@ -121,8 +130,9 @@ def rank_tiles(gpu: Gpu, shape: LayerShape, tokens: int) -> tuple[list[Tile], li
         quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)
         activation = Activation(shape.activation, "first" if shape.gated else None, False) if gather else None
         base = functools.partial(GemmSpec, gather=gather, activation=activation, quant=quant)
-        specs = [base(tile=tile, dtype="bfloat16", expert_capacity=256) for tile in tiles_for(shape)]
-        specs.sort(key=lambda spec: (misfit(spec.tile), estimate(gpu, loads, channels, depth, spec)))
-        return [spec.tile for spec in specs]
+        specs = {tile: base(tile=gpu.resolve(tile), dtype="bfloat16", expert_capacity=256) for tile in tiles}
+        return sorted(
+            tiles, key=lambda tile: (misfit(tile), estimate(gpu, loads, channels, depth, specs[tile]))
+        )
 
     return rank(shape.w13_rows, shape.hidden, True), rank(shape.hidden, shape.intermediate, False)

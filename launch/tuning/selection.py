@@ -1,6 +1,7 @@
 """Chooses a call's tactic: from a table if there is one, or else by the cost model."""
 
 import functools
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from launch.planning.operand import expect_type
 from launch.planning.tactic import AllreduceShape, Gpu, LayerShape, Tactic
 from launch.runtime.dispatch import forget_plans
 from launch.tuning import cost, tables
-from launch.tuning.space import bucket_of
+from launch.tuning.space import bucket_of, tiles_for
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
         entry, path = buckets[bucket]
         return Choice(entry.tactic, bucket, path, f"the fastest measured at {bucket} tokens, in {path}")
     bucket = bucket_of(tokens)
-    firsts, seconds = cost.rank_tiles(gpu, shape, bucket)
+    firsts, seconds = cost.rank_tiles(gpu, shape, bucket, tiles_for(shape))
     reason = (
         f"the cost model's pick for {bucket} tokens, since no table has this layer on {gpu.name}; "
         "`python -m launch.profile` measures one"
@@ -52,8 +53,20 @@ def measured_strategies(gpu: Gpu, shape: AllreduceShape) -> dict[int, str]:
     return {tokens: entry.tactic.strategy for tokens, (entry, _) in buckets.items()}
 
 
+@functools.cache
+def _advise_once(gpu: Gpu) -> None:
+    logging.getLogger("launch").warning(
+        "cute-moe is using its slower, portable kernels on %s. `python -m launch.profile` checks the tcgen05 "
+        "ones for your layer, and later calls use those that passed.",
+        gpu.name,
+    )
+
+
 def _best(gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
-    return choose(gpu, shape, tokens).tactic
+    choice = choose(gpu, shape, tokens)
+    if gpu.has_tcgen05 and choice.table is None:
+        _advise_once(gpu)
+    return choice.tactic
 
 
 def given_or_best(tactic: Tactic | None) -> Tactic | Chooser:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from cute_kernels.specs.gemm import Tile
+from cute_kernels.specs.tile import Tile
 from launch.planning.tactic import LayerShape
 
 BUCKETS = tuple(2**power for power in range(15))
@@ -47,8 +47,19 @@ FP8_TILES = (
     Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
+# For Blackwell, in every format. They span what the mainloop can do; none has been timed.
+TCGEN05_TILES = (
+    *(Tile(tokens=tokens, channels=128, depth=128, mainloop="tcgen05") for tokens in (32, 64)),
+    Tile(tokens=128, channels=128, mainloop="tcgen05"),
+    *(
+        Tile(tokens=tokens, channels=256, schedule="cooperative", mainloop="tcgen05")
+        for tokens in (32, 64, 128, 160)
+    ),
+)
+
 
 def tiles_for(shape: LayerShape) -> tuple[Tile, ...]:
+    """Those that are used without having been checked on the GPU. They have its default mainloop."""
     return FP8_TILES if shape.format and shape.format.codes == "e4m3" else TILES
 
 

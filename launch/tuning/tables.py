@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from filelock import FileLock
 
-from cute_kernels.specs.gemm import Tile
+from cute_kernels.specs.tile import Tile
 from launch.planning.operand import expect_integer
 from launch.planning.tactic import AllreduceShape, AllreduceTactic, Gpu, LayerShape, Tactic
 from launch.runtime.files import user_folder, write_atomically

@@ -11,7 +11,9 @@ import pytest
 
 
 class Listing(NamedTuple):
+    text: str
     opcodes: Counter
+    uniform_constants: set[int]
     registers: int
     stack_bytes: int
     parameter_sizes: list[int]
@@ -40,7 +42,9 @@ def disassemble(cubin):
     record = r"EIATTR_KPARAM_INFO\n.*?\.short\s+(0x\w+).*?\.byte\s+\w+, \w+, (\w+), (\w+)"
     records = sorted([int(field, 16) for field in fields] for fields in re.findall(record, text, re.DOTALL))
     return Listing(
+        text=text,
         opcodes=Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ +)?([A-Z][A-Z0-9]+)", text)),
+        uniform_constants={int(value, 16) for value in re.findall(r"UMOV \w+, (0x\w+)", text)},
         registers=attribute("REGCOUNT"),
         stack_bytes=attribute("FRAME_SIZE"),
         parameter_sizes=[(high << 8 | low) >> 2 for _, low, high in records],

@@ -42,12 +42,6 @@ def test_compile_fills_the_cache_for_every_token_count(profiles):
     assert all(cache.read(spec, H100.arch) for spec in specs)
 
 
-def test_compile_for_sm100_says_what_it_leaves_out():
-    result = run("compile", *SIZES, "--arch", "sm_100a", "--ranks", "1")
-    assert result.returncode == 0, result.stderr
-    assert "do not run on sm100" in result.stdout
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,4 +1,4 @@
-"""GPU tests skip where there is no Hopper GPU. With --precompile they run dry, to list their kernels."""
+"""GPU tests skip where there is no GPU for them. With --precompile they run dry, to list their kernels."""
 
 import pytest
 import torch
@@ -23,9 +23,9 @@ def gpu(request, monkeypatch, wanted_kernels):
         with dry_run() as specs:
             yield
         wanted_kernels += specs
-    elif torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+    elif torch.cuda.is_available() and torch.cuda.get_device_capability() in [(9, 0), (10, 0)]:
         with torch.device("cuda"):
             yield
         torch.cuda.empty_cache()  # other test processes may share the GPU
     else:
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs a Hopper or Blackwell GPU")

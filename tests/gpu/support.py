@@ -1,16 +1,21 @@
 """Inputs and comparisons for the GPU tests."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
 
+from cute_kernels.specs.tile import MAINLOOPS
 from launch import Experts, Tactic, Tile, fused_experts, reference, workspace_size
 
 DRY = False  # the tests are only listing their kernels: results hold nothing to compare
 HALVES = [torch.bfloat16, torch.float16]
 # Relative L2 error against float64. Rounding h, each expert's row and the sum gives half of this.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4}
+
+if os.environ.get("CUTE_MOE_TEST_PORTABLE"):
+    MAINLOOPS["sm_90a"] = ("mma", "wgmma")
 
 
 def both(**tile):

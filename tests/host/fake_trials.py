@@ -1,4 +1,4 @@
-"""Stands in for the GPU in the profiler's worker. FAULTS says which tile widths misbehave, and how."""
+"""Stands in for the GPU in the profiler's worker. FAULTS says which tiles misbehave, and how."""
 
 import json
 import os
@@ -16,7 +16,10 @@ class Demand(SimpleNamespace):
 
 def _faults(tactic):
     faults = json.loads(os.environ["FAULTS"])
-    return [faults.get(f"{gemm} {getattr(tactic, gemm).tokens}", faults.get("all")) for gemm in BEST]
+    tiles = {gemm: getattr(tactic, gemm) for gemm in BEST}
+    return [
+        faults.get(name) for gemm, t in tiles.items() for name in [f"{gemm} {t.tokens}", t.mainloop, "all"]
+    ]
 
 
 def use_device(index):
@@ -42,12 +45,16 @@ def is_right(model, tokens, tactic):
     return "wrong" not in faults
 
 
-def race(model, tokens, tactics, seconds):
+def _cost(tile, best):
+    return abs(tile.tokens - best - 1) - 1 - 40 * (tile.mainloop == "tcgen05")
+
+
+def race(model, tokens, tactics, seconds, both_sums):
     if any("fails when timed" in _faults(tactic) for tactic in tactics):
         raise RuntimeError("a launch failure")
     return [
         float(os.environ["DECODE_US"])
         if t.decode
-        else 100.0 + sum(abs(getattr(t, gemm).tokens - best - 1) - 1 for gemm, best in BEST.items())
+        else 100.0 + sum(_cost(getattr(t, gemm), best) for gemm, best in BEST.items())
         for t in tactics
     ]

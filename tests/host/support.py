@@ -17,7 +17,7 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def layer_plan(tokens, model=MODEL, routed=True, choice=None, deterministic=True, **tensors):
+def layer_plan(tokens, model=MODEL, routed=True, choice=None, deterministic=True, gpu=H100, **tensors):
     experts, router = model.make_experts("meta"), model.make_router("meta")
     if routed:
         tensors |= {"logits": empty(tokens, model.experts), "bias": router.bias}
@@ -26,7 +26,7 @@ def layer_plan(tokens, model=MODEL, routed=True, choice=None, deterministic=True
         tensors |= {"topk_ids": ids, "topk_weights": empty(tokens, model.top_k)}
     operands = operands_of({"x": empty(tokens, model.hidden), **experts._tensors, **tensors})
     return plan_layer(
-        H100,
+        gpu,
         operands,
         experts._options,
         router._options if routed else None,

@@ -155,6 +155,9 @@ def test_tiles():
     refused("tokens=24", Tile, tokens=24, channels=64)
     refused("channels=256 must be one of (64, 128)", Tile, tokens=16, channels=256)
     refused("needs 256 accumulators", Tile, tokens=256, channels=128)
+    refused("mainloop='umma' must be one of", Tile, tokens=16, channels=64, mainloop="umma")
+    refused("channels=64 must be one of (128,)", Tile, tokens=16, channels=64, mainloop="tcgen05")
+    refused("schedule='pingpong'", Tile, tokens=16, channels=128, schedule="pingpong", mainloop="tcgen05")
     refused("gemm2 is a tuple", Tactic, gemm1=Tile(tokens=16, channels=64), gemm2=(16, 64))
 
 
@@ -165,7 +168,7 @@ def test_host_tensors_are_not_computed_on_the_host():
 
 def test_other_architectures_are_named():
     with (
-        dry_run(Gpu("NVIDIA B200", "sm_100a", 148)),
-        pytest.raises(RuntimeError, match=r"B200 is sm_100; .*sm_90"),
+        dry_run(Gpu("NVIDIA RTX 5090", "sm_120a", 170)),
+        pytest.raises(RuntimeError, match=r"5090 is sm_120; .*sm_90 .*sm_100"),
     ):
         fused_moe(empty(5, 256), empty(5, 8), Experts(W13, W2), Router(2))

@@ -26,7 +26,7 @@ def run(monkeypatch, capsys, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(driver, "current_hopper", lambda: H100)
+    monkeypatch.setattr(driver, "current_gpu", lambda: H100)
     monkeypatch.setattr(timer, "measure_ceilings", lambda *_: timer.Ceilings(3.0, 600.0))
     monkeypatch.setattr(benchmark, "measure", measure)
     return run

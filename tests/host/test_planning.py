@@ -8,18 +8,19 @@ from hypothesis import strategies as st
 
 from cute_kernels.specs.base import flatten
 from cute_kernels.specs.decode import HINT_BYTES, HINTS, LONGEST_ROW, StreamSpec, count_of
-from cute_kernels.specs.gemm import SCHEDULES, SM_SHARED_BYTES, GemmSpec
+from cute_kernels.specs.gemm import SM_SHARED_BYTES, GemmSpec
 from cute_kernels.specs.product import Activation
 from cute_kernels.specs.routing import COUNTERS, SortSpec
+from cute_kernels.specs.tile import SCHEDULES
 from launch import Tactic, Tile, fused_moe, workspace_size
 from launch.planning.formats import FORMATS
 from launch.planning.plan import WORKSPACE, Ref
 from launch.planning.slabs import most_bytes, slabs_of
 from launch.profiling import kernels
-from launch.runtime.dispatch import H100, dry_run
+from launch.runtime.dispatch import B200, H100, dry_run
 from launch.tuning import cost
 from launch.tuning.models import PRESETS, Model, resolve
-from launch.tuning.space import FP8_TILES, TILES, tiles_for
+from launch.tuning.space import FP8_TILES, TCGEN05_TILES, TILES, tiles_for
 from tests.host.support import MODEL, empty, layer_plan, tactic
 
 
@@ -38,11 +39,12 @@ def models(draw):
 token_counts = st.integers(1, 8) | st.integers(1, 300) | st.integers(1, 200_000)
 
 
+@pytest.mark.parametrize("gpu", [H100, B200], ids=lambda gpu: gpu.arch)
 @given(models(), token_counts, st.booleans(), st.booleans(), st.data())
-def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
-    tiles = st.sampled_from(tiles_for(model.shape))
+def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, data):
+    tiles = st.sampled_from(tiles_for(model.shape) + TCGEN05_TILES * gpu.has_tcgen05)
     choice = data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
-    plan = layer_plan(tokens, model, routed, choice, deterministic)
+    plan = layer_plan(tokens, model, routed, choice, deterministic, gpu)
     adds = [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
     assert not adds or (sum(adds) == model.hidden and not deterministic)
     slabs = len(adds or slabs_of(tokens, model.top_k, model.hidden))
@@ -50,6 +52,7 @@ def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
     counters = [launch.params.counter for launch in plan.launches if isinstance(launch.spec, GemmSpec)]
     assert len(set(counters)) == len(counters) <= COUNTERS
     for spec, blocks, params, maps, _, cluster, teams in plan.launches:
+        assert gpu.arch in spec.architectures
         assert 0 < blocks < 2**31
         assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
         assert len(maps) == spec.tensor_maps
@@ -71,7 +74,7 @@ def test_every_plan_can_be_launched(model, tokens, routed, deterministic, data):
         if isinstance(spec, StreamSpec):
             stream = getattr(params, "stream", params)
             assert stream.gemm.rows <= teams * spec.slots
-            assert (blocks * teams, teams) == (H100.sms, tokens if spec.lone else 1)
+            assert (blocks * teams, teams) == (gpu.sms, tokens if spec.lone else 1)
             assert 0 < stream.window.rows * stream.window.pitch <= spec.shared_bytes - spec.layout.window
             assert (
                 spec.lone or 4 * (spec.slots // 32) * model.experts <= spec.shared_bytes - spec.layout.window
@@ -236,13 +239,15 @@ def test_the_kernels_that_add_are_listed_for_every_token_count(profiles):
 
 
 def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
-    legal = []
-    for fields in itertools.product(range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2]):
+    legal, mainloops = [], ["auto", "wgmma", "mma", "tcgen05"]
+    for fields in itertools.product(
+        range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2], mainloops
+    ):
         try:
             legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
         except ValueError:
             continue
-    assert {*TILES, *FP8_TILES} < set(legal)
+    assert {*TILES, *FP8_TILES, *TCGEN05_TILES} < set(legal)
     activation = Activation("silu", None, clamped=False)
     for tile in legal:
         spec = GemmSpec(
@@ -256,16 +261,19 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
         for form in [None, *FORMATS.values()]:
             spec = dataclasses.replace(spec, quant=form and form.quant())
             assert spec.stages >= 2
+            assert spec.layout.tensor_memory % 8 == 0
             assert spec.layout.tokens % 1024 == spec.layout.scales % 16 == spec.layout.barriers % 8 == 0
 
 
 @given(models(), token_counts)
 def test_the_cost_model_ranks_every_tile(model, tokens):
-    for ranked in cost.rank_tiles(H100, model.shape, tokens):
-        assert sorted(map(str, ranked)) == sorted(map(str, tiles_for(model.shape)))
+    for gpu, tiles in [(H100, tiles_for(model.shape)), (B200, tiles_for(model.shape) + TCGEN05_TILES)]:
+        for ranked in cost.rank_tiles(gpu, model.shape, tokens, tiles):
+            assert sorted(map(str, ranked)) == sorted(map(str, tiles))
 
 
-def test_the_cost_model_widens_tiles_with_the_load():
+@pytest.mark.parametrize(("gpu", "tiles"), [(H100, TILES), (B200, TILES), (B200, TCGEN05_TILES)])
+def test_the_cost_model_widens_tiles_with_the_load(gpu, tiles):
     shape = PRESETS["qwen3-30b-a3b"].shape
-    assert all(ranked[0].tokens <= 32 for ranked in cost.rank_tiles(H100, shape, 1))
-    assert all(ranked[0].tokens >= 128 for ranked in cost.rank_tiles(H100, shape, 16384))
+    assert all(ranked[0].tokens <= 32 for ranked in cost.rank_tiles(gpu, shape, 1, tiles))
+    assert all(ranked[0].tokens >= 128 for ranked in cost.rank_tiles(gpu, shape, 16384, tiles))

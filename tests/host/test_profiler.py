@@ -11,11 +11,13 @@ from launch.profile import profile
 from launch.profiling import referee
 from launch.profiling.workload import Workload
 from launch.runtime import compiler, driver
-from launch.runtime.dispatch import H100
+from launch.runtime.dispatch import B200, H100
 from launch.tuning import cost, selection, tables
 from launch.tuning.models import Model
+from launch.tuning.space import TCGEN05_TILES
 from tests.host.support import MODEL
 
+RANK_TILES = cost.rank_tiles
 SIZES = {"experts": 8, "top_k": 2, "hidden": 256, "intermediate": 128}
 CANDIDATES = [Tile(tokens=tokens, channels=64) for tokens in (16, 32, 48, 64)]
 
@@ -28,7 +30,7 @@ def pair(first, second):
 def faults(monkeypatch, profiles):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(driver, "current_hopper", lambda: H100)
+    monkeypatch.setattr(driver, "current_gpu", lambda: H100)
     monkeypatch.setattr(compiler, "binaries", lambda *_: {})
     monkeypatch.setattr(cost, "rank_tiles", lambda *_: (CANDIDATES, CANDIDATES))
     monkeypatch.setattr(referee, "TRIALS", "tests.host.fake_trials")
@@ -88,16 +90,42 @@ def test_out_overrides_the_folder_and_is_checked_first(faults, tmp_path):
         profile(buckets=[4], out=path / "below", **SIZES)
 
 
-def test_the_workload_is_skewed_like_a_trained_model():
-    ids = Workload(Model(32, 8, 8, 8), 512, device="cpu").batches[0].topk_ids
-    loads = ids.flatten().bincount(minlength=32).double()
+@pytest.fixture
+def blackwell(faults, monkeypatch):
+    monkeypatch.setattr(driver, "current_gpu", lambda: B200)
+    monkeypatch.setattr(cost, "rank_tiles", RANK_TILES)
+    return faults
+
+
+def test_on_blackwell_the_tcgen05_tiles_that_passed_reach_the_table_and_are_used(blackwell):
+    blackwell({"gemm1 64": "wrong"})
+    with pytest.warns(UserWarning, match=r"64x.* was left out: its result differs"):
+        tactic = profile(buckets=[300], **SIZES).results[0].tactic
+    assert [(tile.tokens, tile.mainloop) for tile in [tactic.gemm1, tactic.gemm2]] == [(32, "tcgen05")] * 2
+    assert selection.choose(B200, MODEL.shape, 300).tactic == tactic
+
+
+def test_on_blackwell_every_tcgen05_tile_is_checked_and_none_that_failed_is_saved(blackwell):
+    blackwell({"tcgen05": "wrong"})
+    with pytest.warns(UserWarning, match="left out") as caught:
+        table = profile(buckets=[300], **SIZES).table
+    assert "tcgen05" not in table.read_text()
+    for tile in TCGEN05_TILES:
+        assert any(f"{tile} | " in str(warning.message) for warning in caught)
+        assert any(f" | {tile} was" in str(warning.message) for warning in caught)
+
+
+def test_the_workload_is_skewed_like_a_trained_model_or_even():
+    ids, even_ids = (b.topk_ids for b in Workload(Model(32, 8, 8, 8), 512, [True, False], "cpu").batches[:2])
+    loads, even = (chosen.flatten().bincount(minlength=32).double() for chosen in (ids, even_ids))
+    assert even.std() / even.mean() < 0.15
     assert 0.5 < loads.std() / loads.mean() < 1.2
     assert 2 < loads.max() / loads.mean() < 4
     assert (ids.sort().values.diff() > 0).all()
 
 
 def test_the_workload_reads_every_expert_before_it_reads_one_again():
-    batches = Workload(Model(32, 4, 8, 8), 1, device="cpu").batches
+    batches = Workload(Model(32, 4, 8, 8), 1, [True], "cpu").batches
     assert torch.cat([batch.topk_ids for batch in batches[:8]]).flatten().sort().values.tolist() == list(
         range(32)
     )

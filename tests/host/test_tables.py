@@ -1,3 +1,4 @@
+import itertools
 import json
 import multiprocessing
 import re
@@ -164,10 +165,10 @@ def test_an_allreduce_table_of_format_1_opens_whole():
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "tp"), [("qwen3-30b-a3b", 1), ("mixtral-8x7b", 2), ("deepseek-v3", 8), ("llama4-maverick", 8)]
-)
-def test_the_benchmark_layers_have_shipped_tables(name, tp):
-    shape = models.resolve(name, tp=tp).shape
+def test_every_preset_has_a_whole_shipped_table_and_blackwell_has_none():
     shipped = [t for path in (CHECKOUT / "profiles").glob("*.json") for t in tables.read(path).items()]
-    assert {tuple(buckets) for key, buckets in shipped if key.shape == shape} == {BUCKETS}
+    assert {(key.gpu.arch, tuple(buckets)) for key, buckets in shipped} == {("sm_90a", BUCKETS)}
+    for name in models.PRESETS:
+        layers = itertools.product([1, 2, 4, 8, 16], [None, "fp8_block"])
+        shapes = (models.resolve(name, tp=tp, quant=quant).shape for tp, quant in layers)
+        assert any(Key(H100, shape) in dict(shipped) for shape in shapes), name

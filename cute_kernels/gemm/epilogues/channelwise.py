@@ -21,8 +21,8 @@ from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector, shared_array
 from cute_kernels.primitives.scalar import divide, pack, select
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import TOKEN_STEP, WARPGROUP
 from cute_kernels.specs.quantize import BLOCK, Coding
+from cute_kernels.specs.tile import TOKEN_STEP, WARPGROUP
 
 
 class Operands(NamedTuple):
@@ -95,8 +95,8 @@ class ChannelwiseEpilogue(Invariant):
 
     def _vector_of(self, mma: int, half: int) -> Int32:
         """Which eight of the team's columns this warp computes there."""
-        warp = 4 * mma + (self.thread >> 5)
-        return self.first_vector + (warp if self.spec.gated else 2 * warp + half)
+        strip = self.c.strip(self.thread >> 5, mma)
+        return self.first_vector + (strip if self.spec.gated else 2 * strip + half)
 
     def _column_of(self, mma: int, half: int) -> Int32:
         """Within the tile."""

@@ -22,8 +22,9 @@ from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.scalar import divide, pack
 from cute_kernels.primitives.warp import reduce_float, warp_index
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.gemm import PANEL_BYTES, PANEL_ROWS, SLICE_BYTES, WARPGROUP
+from cute_kernels.specs.gemm import PANEL_BYTES, PANEL_ROWS, SLICE_BYTES
 from cute_kernels.specs.quantize import Coding
+from cute_kernels.specs.tile import WARPGROUP
 
 
 class Operands(NamedTuple):

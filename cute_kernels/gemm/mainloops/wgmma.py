@@ -1,6 +1,7 @@
 """One tile's product on Hopper's tensor cores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -11,24 +12,22 @@ from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import DTYPES, shared_array
+from cute_kernels.primitives.mma import MMA_BYTES
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.scalar import multiply_add
-from cute_kernels.specs.gemm import MMA_ROWS, SLICE_BYTES
+from cute_kernels.specs.gemm import SLICE_BYTES
+from cute_kernels.specs.tile import MMA_ROWS, TOKEN_STEP
 
-_MMA_BYTES = 32  # of K, in one WGMMA
 Job = tuple[int, int]  # a slice of a stage, and which of the warpgroup's WGMMAs
 
 
 class Mainloop(Invariant):
-    """Fills `sums` with WGMMAs whose N is `width`: that many tokens or, if tokenwise, channels.
+    """Fills `sums` with WGMMAs whose N is `width`: that many tokens or, if tokenwise, channels."""
 
-    `hand_over` is called once the tensor cores are no longer needed.
-    """
-
-    def __init__(self, c: Context, group: Int32, width: int, hand_over: Callable[[], None]) -> None:
-        self.c, self.spec, self.width, self.hand_over = c, c.spec, width, hand_over
+    def __init__(self, c: Context, group: Int32, width: int) -> None:
+        self.c, self.spec, self.width, self.hand_over = c, c.spec, width, partial(c.hand_over, group)
         self.group = group if c.spec.sharers > 1 else Int32(0)
-        self.dtype = DTYPES[c.spec.quant.codes if c.spec.quant else c.spec.dtype]
+        self.dtype = DTYPES[c.spec.operand_dtype]
         self.jobs = [(index, mma) for index in range(c.spec.slices) for mma in range(c.spec.mmas)]
 
     def _slice(self, address: Int32, rows: int) -> cute.Tensor:
@@ -56,7 +55,7 @@ class Mainloop(Invariant):
         first, second = self._operands(stage, index, mma)
         a = op.make_fragment_A(threads.partition_A(self._slice(first, MMA_ROWS)))
         b = op.make_fragment_B(threads.partition_B(self._slice(second, self.width)))
-        for k in range(SLICE_BYTES // _MMA_BYTES):
+        for k in range(SLICE_BYTES // MMA_BYTES):
             op.set(warpgroup.Field.ACCUMULATE, True if k else adds)
             cute.gemm(op, part, a[None, None, k], b[None, None, k], part)
 
@@ -110,18 +109,20 @@ class Promoting(Mainloop):
         """For each job in turn. The scales of so many are loaded together."""
         for first in range(0, len(self.jobs), together):
             jobs = self.jobs[first : first + together]
-            index, firsts = jobs[0][0], [self._first_channel(mma) for _, mma in jobs]
+            index, mmas = jobs[0][0], [mma for _, mma in jobs]
             if not self.spec.block_scaled:
                 yield from [[Float32(1.0)] * (self.width // 2)] * together
             elif self.spec.tokenwise:
-                for n in firsts:
+                for n in map(self._first_channel, mmas):
                     yield scales.tokenwise_factors(self.c, stage, index, range(n, n + self.width))
             else:
-                yield from scales.channelwise_factors(self.c, stage, index, firsts, self.width)
+                yield from scales.channelwise_factors(
+                    self.c, stage, index, self.group, mmas, range(self.width)
+                )
 
-    def _add(self, sums: cute.Tensor, partial: cute.Tensor, job: Job, factors: list[Float32]) -> None:
+    def _add(self, sums: cute.Tensor, part: cute.Tensor, job: Job, factors: list[Float32]) -> None:
         for i, factor in enumerate(factors):
-            sums[i, job[1]] = multiply_add(partial[i], factor, sums[i, job[1]])
+            sums[i, job[1]] = multiply_add(part[i], factor, sums[i, job[1]])
 
     def _run_stage(self, sums: cute.Tensor, partials: list[cute.Tensor], at: Position, last: bool) -> None:
         """The stage's first job is running. On return the next stage's is."""
@@ -153,3 +154,28 @@ class Promoting(Mainloop):
             self._run_stage(sums, partials, at, last=False)
             at = c.ring.next(at)
         self._run_stage(sums, partials, at, last=True)
+
+
+def _mainloop(c: Context, group: Int32, width: int) -> Accumulating | Promoting:
+    return Promoting(c, group, width) if c.spec.promotes else Accumulating(c, group, width)
+
+
+@cute.jit
+def _run_fitted(
+    c: Context, group: Int32, sums: cute.Tensor, widths: range, rows: Int32, at: Position
+) -> None:
+    """A WGMMA's width is part of its opcode: bisect to the narrowest mainloop that holds the rows."""
+    half = len(widths) // 2
+    if cutlass.const_expr(half == 0):
+        _mainloop(c, group, widths[0]).run(sums, at)
+    elif rows <= widths[half - 1]:
+        _run_fitted(c, group, sums, widths[:half], rows, at)
+    else:
+        _run_fitted(c, group, sums, widths[half:], rows, at)
+
+
+def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
+    most = c.spec.mma_width
+    _run_fitted(
+        c, group, sums, range(most if c.spec.tokenwise else TOKEN_STEP, most + 1, TOKEN_STEP), rows, at
+    )

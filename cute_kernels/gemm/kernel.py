@@ -1,7 +1,7 @@
-"""The persistent, warp-specialised grouped GEMM for Hopper.
+"""The persistent, warp-specialised grouped GEMM.
 
-Warpgroup 0 loads: its first warp the weights, the others the tokens. The remaining one or two
-warpgroups multiply with WGMMA and run the epilogue.
+Warpgroup 0 loads: its first warp the weights, the others the tokens. The next one or two, the
+consumers, multiply and run the epilogue. With tcgen05, the first warp of a last one multiplies for them.
 """
 
 import cutlass
@@ -13,37 +13,23 @@ from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
 from cute_kernels.gemm.epilogues.rows import zero_skipped_rows
 from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
+from cute_kernels.gemm.mainloops import portable, tcgen05, wgmma
 from cute_kernels.gemm.product import Work
-from cute_kernels.gemm.wgmma import Accumulating, Promoting
-from cute_kernels.primitives import pipeline, tma
+from cute_kernels.primitives import pipeline, tma, tmem
 from cute_kernels.primitives.pipeline import Position
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.warp import pinned, warp_index
-from cute_kernels.specs.gemm import MMA_ROWS, TOKEN_STEP, WARPGROUP, GemmParams, GemmSpec
+from cute_kernels.specs.gemm import ISSUER_REGISTERS, GemmParams, GemmSpec
+from cute_kernels.specs.tile import MMA_ROWS, WARPGROUP
 
 Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue
 
 
-def _mainloop(c: Context, group: Int32, sums: cute.Tensor, width: int, at: Position) -> None:
-    def hand_over() -> None:
-        if c.spec.tile.schedule == "pingpong":
-            c.pass_turn(group)
-
-    (Promoting if c.spec.promotes else Accumulating)(c, group, width, hand_over).run(sums, at)
-
-
-@cute.jit
-def _fitted_mainloop(
-    c: Context, group: Int32, sums: cute.Tensor, widths: range, rows: Int32, at: Position
-) -> None:
-    """A WGMMA's width is part of its opcode: bisect to the narrowest mainloop that holds the rows."""
-    half = len(widths) // 2
-    if cutlass.const_expr(half == 0):
-        _mainloop(c, group, sums, widths[0], at)
-    elif rows <= widths[half - 1]:
-        _fitted_mainloop(c, group, sums, widths[:half], rows, at)
+def _mainloop(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position, held: Position) -> None:
+    if c.spec.in_tensor_memory:
+        tcgen05.run(c, group, sums, rows, at, held)
     else:
-        _fitted_mainloop(c, group, sums, widths[half:], rows, at)
+        (wgmma if c.spec.tile.mainloop == "wgmma" else portable).run(c, group, sums, rows, at)
 
 
 def _zero_sums(spec: GemmSpec) -> cute.Tensor:
@@ -63,18 +49,18 @@ def _let_pass(c: Context, at: Position) -> None:
 
 @cute.jit
 def _multiply_tile(
-    c: Context, group: Int32, epilogue: Epilogue, sums: cute.Tensor, work: Work, at: Position
+    c: Context, group: Int32, epilogue: Epilogue, sums: cute.Tensor, work: Work, at: Position, held: Position
 ) -> None:
     spec = c.spec
     if cutlass.const_expr(not spec.tokenwise):
         operands = epilogue.fetch(work)
         if cutlass.const_expr(spec.tile.schedule == "pingpong"):
             c.await_turn(group)
-        _fitted_mainloop(c, group, sums, range(TOKEN_STEP, spec.tile.tokens + 1, TOKEN_STEP), work.rows, at)
+        _mainloop(c, group, sums, work.rows, at, held)
         epilogue.store(work, operands, sums)
     elif group * MMA_ROWS < work.rows:
         own = epilogue.fetch(work)
-        _mainloop(c, group, sums, spec.mma_width, at)
+        _mainloop(c, group, sums, work.rows, at, held)
         epilogue.store(work, own, sums)
     else:
         _let_pass(c, at)
@@ -83,15 +69,20 @@ def _multiply_tile(
 @cute.jit
 def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
     spec, turns = c.spec, c.spec.consumers // c.spec.sharers
+    if cutlass.const_expr(spec.first_registers):
+        cute.arch.setmaxregister_increase(spec.mma_registers)
+    cute.arch.griddepcontrol_wait()
     epilogue = _epilogue(c, out, group, thread)
-    sums, at, slot = _zero_sums(spec), pipeline.start(), pipeline.start()
+    sums, at, slot, held = _zero_sums(spec), pipeline.start(), pipeline.start(), pipeline.start()
     if cutlass.const_expr(turns > 1):
         at, slot = c.ring.skip(at, group * c.steps), c.queue.skip(slot, group)
         if group == 1:
-            c.pass_turn(group)
+            c.hand_over(group)
     work = c.queue.take(slot)
     while work.expert >= 0:
-        _multiply_tile(c, group, epilogue, sums, work, at)
+        _multiply_tile(c, group, epilogue, sums, work, at, held)
+        if cutlass.const_expr(spec.in_tensor_memory):
+            held = tcgen05.after_tile(c, held)
         at, slot = c.ring.skip(at, turns * c.steps), c.queue.skip(slot, turns)
         work = c.queue.take(slot)
     if cutlass.const_expr(spec.scatter and not spec.adds):
@@ -104,6 +95,17 @@ def _epilogue(c: Context, out: TensorMap, group: Int32, thread: Int32) -> Epilog
     if c.spec.tokenwise:
         return TokenwiseEpilogue(c, out, group, thread)
     return ChannelwiseEpilogue(c, group, thread)
+
+
+@cute.jit
+def _load(c: Context, weights: TensorMap, tokens: TensorMap, warp: Int32, thread: Int32) -> None:
+    if cutlass.const_expr(c.spec.first_registers):
+        cute.arch.setmaxregister_decrease(c.spec.loader_registers)
+    if warp == 0:
+        loaders.schedule_and_load_weights(c, weights)
+    elif warp <= c.spec.token_warps:
+        cute.arch.griddepcontrol_wait()
+        loaders.load_tokens(c, tokens, pinned(thread - 32))
 
 
 @cute.kernel
@@ -121,9 +123,14 @@ def grouped_gemm(
         tma.prefetch_map(weights)
         if cutlass.const_expr(not spec.gather):
             tma.prefetch_map(tokens)
-        c.ring.initialize(loaders.arrivals(spec), 4 * spec.sharers)
-        c.queue.initialize(1, loaders.token_warps(spec) + 4 * spec.sharers)
+        c.ring.initialize(spec.stage_fillers, spec.stage_drainers)
+        c.queue.initialize(1, spec.work_takers)
+    if cutlass.const_expr(spec.in_tensor_memory):
+        if warp == 4 * (1 + spec.consumers):
+            tcgen05.Buffers(c).allocate()
     cute.arch.sync_threads()
+    if cutlass.const_expr(spec.in_tensor_memory):
+        tmem.fence("after")
 
     # The next launch may rely on this order: once it starts, the sort's results are final.
     if cutlass.const_expr(not spec.early_weights):
@@ -131,15 +138,12 @@ def grouped_gemm(
     cute.arch.griddepcontrol_launch_dependents()
 
     if warp < 4:
-        if cutlass.const_expr(spec.consumers > 1):
-            cute.arch.setmaxregister_decrease(spec.loader_registers)
-        if warp == 0:
-            loaders.schedule_and_load_weights(c, weights)
-        elif warp <= loaders.token_warps(spec):
-            cute.arch.griddepcontrol_wait()
-            loaders.load_tokens(c, tokens, pinned(thread - 32))
-    else:
-        if cutlass.const_expr(spec.consumers > 1):
-            cute.arch.setmaxregister_increase(spec.mma_registers)
-        cute.arch.griddepcontrol_wait()
+        _load(c, weights, tokens, warp, thread)
+    elif cutlass.const_expr(not spec.in_tensor_memory):  # noqa: SIM114
         _multiply(c, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
+    elif warp < 4 * (1 + spec.consumers):
+        _multiply(c, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
+    else:
+        cute.arch.setmaxregister_decrease(ISSUER_REGISTERS)
+        if warp & 3 == 0:
+            tcgen05.issue(c)

@@ -1,0 +1,99 @@
+"""One tile's product by `mma.sync`, on any architecture.
+
+A warp takes the rows that it would have in a WGMMA, and so ends with the same sums in the same registers.
+It holds its rows of a slice, and passes the other operand by them, 16 rows at a time.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from cute_kernels.gemm import scales
+from cute_kernels.gemm.context import Context
+from cute_kernels.primitives import mma
+from cute_kernels.primitives.invariant import Invariant
+from cute_kernels.primitives.memory import Vector
+from cute_kernels.primitives.pipeline import Position, arrive
+from cute_kernels.primitives.scalar import multiply_add
+from cute_kernels.primitives.warp import warp_index
+from cute_kernels.specs.gemm import SLICE_BYTES
+from cute_kernels.specs.tile import MMA_ROWS
+
+_STRIP = 16
+Held = dict[int, list[Vector]]  # the warp's strips, by their column of `sums`
+
+
+class _Mainloop(Invariant):
+    def __init__(self, c: Context, group: Int32) -> None:
+        spec, lane = c.spec, cute.arch.lane_idx()
+        self.c, self.spec = c, spec
+        self.group = group if spec.sharers > 1 else Int32(0)
+        self.widens = spec.operand_dtype == "e4m3"
+        self.dtype = "float16" if self.widens else spec.operand_dtype
+        self.width, self.mmas = (spec.tile.channels, 1) if spec.tokenwise else (spec.tile.tokens, spec.mmas)
+        self.first_row = self.group * (self.mmas * MMA_ROWS) + (warp_index() & 3) * _STRIP
+        self.lane_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
+
+    def _load(self, slice_: Int32, row: Int32 | int) -> Iterator[Vector]:
+        """A strip, as the fragments of each MMA along K."""
+        for k in range(0, SLICE_BYTES, mma.MMA_BYTES):
+            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.lane_byte ^ k))
+            yield from mma.widen_codes(loaded) if self.widens else [loaded]
+
+    def _factors(self, stage: Int32, index: int, mmas: list[int], strip: range) -> list[list[Float32]]:
+        if self.spec.tokenwise:
+            return [scales.tokenwise_factors(self.c, stage, index, strip)]
+        return scales.channelwise_factors(self.c, stage, index, self.group, mmas, strip)
+
+    def _add_strip(
+        self, sums: cute.Tensor, held: Held, passing: Int32, first: int, stage: Int32, index: int
+    ) -> None:
+        scaled = self.spec.block_scaled
+        places = {
+            m: range((m * self.width + first) // 2, (m * self.width + first + _STRIP) // 2) for m in held
+        }
+        parts = {m: [Float32(0.0) if scaled else sums[place] for place in places[m]] for m in held}
+        for k, b in enumerate(self._load(passing, first)):
+            for (m, part), octet in itertools.product(parts.items(), range(2)):
+                own = slice(4 * octet, 4 * octet + 4)
+                part[own] = mma.multiply(self.dtype, held[m][k], b[octet::2], part[own])
+        factors = self._factors(stage, index, [*held], range(first, first + _STRIP)) if scaled else []
+        for n, (m, part) in enumerate(parts.items()):
+            for i, place in enumerate(places[m]):
+                sums[place] = multiply_add(part[i], factors[n][i], sums[place]) if scaled else part[i]
+
+    def _hold(self, slice_: Int32, mmas: range) -> Held:
+        return {m: list(self._load(slice_, self.first_row + m * MMA_ROWS)) for m in mmas}
+
+    @cute.jit
+    def _pass_strips(self, sums: cute.Tensor, rows: Int32, stage: Int32, index: int, mmas: range) -> None:
+        own, passing = self.c.weights_slice(stage, index), self.c.tokens_slice(stage, index)
+        if cutlass.const_expr(self.spec.tokenwise):
+            own, passing = passing, own
+        held = self._hold(own, mmas)
+        self._add_strip(sums, held, passing, 0, stage, index)
+        for first in cutlass.range_constexpr(_STRIP, self.width, _STRIP):
+            if first < rows:
+                self._add_strip(sums, held, passing, first, stage, index)
+
+    def add_stage(self, sums: cute.Tensor, rows: Int32, stage: Int32) -> None:
+        """Half an SM lacks the registers for two 8-bit strips, widened or beside their scales."""
+        if self.spec.tokenwise:
+            rows = self.c.p.columns * (1 + self.spec.gated)
+        together = 1 if self.spec.quant and self.spec.blocks_per_sm > 1 else self.mmas
+        for index, first in itertools.product(range(self.spec.slices), range(0, self.mmas, together)):
+            self._pass_strips(sums, rows, stage, index, range(first, first + together))
+
+
+@cute.jit
+def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
+    mainloop = _Mainloop(c, group)
+    sums.fill(sums.element_type(0))
+    for _ in cutlass.range(c.steps, unroll=1):
+        c.ring.wait_full(at)
+        mainloop.add_stage(sums, rows, at.stage)
+        arrive(c.ring.empty(at))
+        at = c.ring.next(at)
+    c.hand_over(group)

@@ -1,0 +1,71 @@
+"""The tile of a grouped GEMM, and which ones can run."""
+
+from dataclasses import dataclass
+
+SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
+MAINLOOPS = {"sm_90a": ("wgmma", "mma"), "sm_100a": ("mma", "tcgen05")}  # the first is the default
+
+WARPGROUP = 128
+MMA_ROWS = 64  # the M of one WGMMA: 16 for each warp
+TOKEN_STEP = 16  # a tile's width is a multiple of this
+_MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    """How one grouped GEMM is cut into work for thread blocks.
+
+    Args:
+        tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
+        channels: Weight rows in a tile. Gate and up rows both count.
+        depth: 16-bit elements of K in one pipeline stage, or pairs of 8-bit ones.
+        schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
+            channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
+            other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
+        blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
+        mainloop: The matrix instructions. "wgmma" needs Hopper and "tcgen05" Blackwell, and "mma" runs
+            on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell.
+    """
+
+    tokens: int
+    channels: int
+    depth: int = 64
+    schedule: str = "single"
+    blocks_per_sm: int = 1
+    mainloop: str = "auto"
+
+    def __post_init__(self) -> None:
+        single = self.schedule == "single"
+        allowed = {
+            "mainloop": ("auto", "wgmma", "mma", "tcgen05"),
+            "schedule": SCHEDULES,
+            "tokens": tuple(range(TOKEN_STEP, 257, TOKEN_STEP)),
+            "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
+            "depth": (64, 128),
+            "blocks_per_sm": (1, 2) if single else (1,),
+        }
+        if self.schedule == "tokenwise":
+            allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
+        if self.mainloop == "tcgen05":
+            allowed |= {"schedule": SCHEDULES[:2], "channels": (128 * self.sharers,), "blocks_per_sm": (1,)}
+        for name, values in allowed.items():
+            value = getattr(self, name)
+            if type(value) is not type(values[0]) or value not in values:
+                raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
+        sums = self.tokens * self.channels // (WARPGROUP * self.sharers)
+        room = 160 if self.blocks_per_sm == 1 else 64
+        if sums > room:
+            raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
+        stage, room = 2 * self.depth * (self.tokens + self.channels), _MAX_STAGE_BYTES // self.blocks_per_sm
+        if stage > room:
+            raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
+
+    @property
+    def sharers(self) -> int:
+        """Warpgroups that work on the same tile."""
+        return 2 if self.schedule in ("cooperative", "tokenwise") else 1
+
+    def __str__(self) -> str:
+        blocks = " x2" if self.blocks_per_sm > 1 else ""
+        mainloop = "" if self.mainloop == "auto" else f" {self.mainloop}"
+        return f"{self.tokens}x{self.channels}x{self.depth} {self.schedule}{blocks}{mainloop}"

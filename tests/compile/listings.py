@@ -1,0 +1,33 @@
+"""Compiles kernels, and makes the checks that all must pass."""
+
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cute_kernels.specs.base import param_codes
+from cute_kernels.specs.gemm import SM_SHARED_BYTES
+from launch.runtime import compiler
+from tests.compile.sass import disassemble
+
+
+def listings_of(specs, arch):
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        patch.setenv("PYTHONWARNINGS", "error::DeprecationWarning")  # for the workers
+        binaries = compiler.binaries(specs, arch)
+        return dict(zip(binaries, pool.map(disassemble, [b.cubin for b in binaries.values()]), strict=True))
+
+
+def checked_opcodes(spec, listing):
+    sizes = [struct.calcsize(code) for code in param_codes(spec.params)]
+    assert listing.parameter_sizes == [128] * spec.tensor_maps + sizes
+    assert listing.reads_block_index
+    assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
+    assert not listing.has_odd_descriptor
+    assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
+    assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
+    if listing.opcodes["USETMAXREG"]:  # it would wait for ever for registers that the block lacks
+        assert listing.registers == spec.first_registers
+    assert listing.opcodes["ACQBULK"] > 0  # it waits for the launch before it
+    return listing.opcodes

@@ -1,0 +1,62 @@
+"""The tcgen05 mainloop: for real on Blackwell, and on Hopper with its six instructions emulated."""
+
+import pytest
+import torch
+
+from cute_kernels.specs.tile import MAINLOOPS
+from launch import Tactic, reference
+from launch.planning import gemms
+from launch.runtime.dispatch import forget_plans
+from launch.tuning.space import TCGEN05_TILES
+from tests.gpu import support, test_quantized
+from tests.gpu.emulated import BLOCK_BYTES, EmulatedSpec
+from tests.gpu.formats import VARIANTS, quantized_experts, uneven_inputs
+from tests.gpu.support import assert_accurate, check_layer, make_experts, make_inputs, poison, run_poisoned
+from tests.gpu.test_layer import ids_with_loads
+
+TACTICS = [Tactic(gemm1=tile, gemm2=tile) for tile in TCGEN05_TILES]
+MIXED = Tactic(gemm1=TCGEN05_TILES[4], gemm2=TCGEN05_TILES[0])
+LOADS = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
+
+
+@pytest.fixture(autouse=True)
+def tensor_memory(gpu, monkeypatch):
+    if support.DRY or torch.cuda.get_device_capability() == (9, 0):
+        memory, params = poison(132 * BLOCK_BYTES), gemms.Gemms.params
+        monkeypatch.setitem(MAINLOOPS, "sm_90a", ("wgmma", "tcgen05"))
+        monkeypatch.setattr(gemms, "GemmSpec", EmulatedSpec)
+        monkeypatch.setattr(gemms.Gemms, "params", lambda *a: params(*a)._replace(smooth=memory.data_ptr()))
+    yield
+    forget_plans()
+
+
+@pytest.mark.parametrize("tactic", TACTICS, ids=lambda tactic: str(tactic.gemm1))
+def test_every_tile_at_every_width(tactic):
+    """GEMM2 has several tiles for each block, so that every ring goes round."""
+    experts, ids = make_experts(len(LOADS), 4360, 136), ids_with_loads(LOADS).view(-1, 2)
+    check_layer(torch.randn(len(ids), 4360).bfloat16(), ids, torch.rand(ids.shape), experts, tactic)
+
+
+@pytest.mark.parametrize("tactic", TACTICS, ids=lambda tactic: str(tactic.gemm1))
+def test_every_tile_with_block_scales(tactic):
+    experts, ids = quantized_experts("fp8_block", len(LOADS), 1104, 1136), ids_with_loads(LOADS).view(-1, 2)
+    test_quantized.check_layer(
+        uneven_inputs(len(ids), experts)[0], ids, torch.rand(ids.shape), experts, tactic
+    )
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if "smooth" not in variant])
+def test_every_format(variant):
+    experts = quantized_experts(variant, dtype=torch.float16, bias=torch.float16)
+    test_quantized.check_steps(*uneven_inputs(150, experts, dtype=torch.float16), experts, MIXED)
+
+
+@pytest.mark.parametrize(
+    "options", [{"layout": "interleaved"}, {"gated": False, "weight_on_input": True}], ids=str
+)
+def test_biases_and_every_way_to_sum(options):
+    experts = make_experts(5, 264, 136, torch.float16, bias=torch.float32, **options)
+    check_layer(*make_inputs(200, experts, 1, count=6), experts, MIXED)
+    x, ids, weights = make_inputs(200, experts, 3, count=6)
+    added = run_poisoned(x, ids, weights, experts, tactic=MIXED, deterministic=False)
+    assert_accurate(added, reference.fused_experts(x.double(), ids, weights, experts))

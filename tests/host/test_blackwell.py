@@ -1,0 +1,135 @@
+"""Planning for sm100, and the arithmetic of the tcgen05 mainloop."""
+
+import itertools
+import logging
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from cute_kernels.specs import tcgen05
+from cute_kernels.specs.gemm import ISSUER_REGISTERS, GemmSpec
+from launch import Tactic, Tile, fused_moe
+from launch import compile as compile_command
+from launch.planning.formats import FORMATS
+from launch.runtime import cache, compiler
+from launch.runtime.dispatch import B200, H100, dry_run
+from launch.tuning import selection, tables
+from launch.tuning.models import PRESETS, resolve
+from launch.tuning.space import TCGEN05_TILES
+from tests.host.support import MODEL, empty, layer_plan
+
+FAST = Tactic(gemm1=TCGEN05_TILES[-1], gemm2=TCGEN05_TILES[0])
+
+
+def kernels_of(model, counts, gpu=B200):
+    experts, router = model.make_experts("meta"), model.make_router("meta")
+    with dry_run(gpu) as specs:
+        for tokens in counts:
+            fused_moe(empty(tokens, model.hidden), empty(tokens, model.experts), experts, router)
+    return specs
+
+
+def mainloops_of(specs):
+    return {spec.tile.mainloop for spec in specs if isinstance(spec, GemmSpec)}
+
+
+@pytest.mark.parametrize("quant", [None, *FORMATS])
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_model_and_format_is_portable_by_default(name, quant):
+    specs = kernels_of(resolve(name, quant=quant), [1, 4, 300, 20_000])
+    assert mainloops_of(specs) == {"mma"}
+    assert all(B200.arch in spec.architectures for spec in specs)
+
+
+def test_one_line_advises_profiling_until_there_is_a_table(profiles, caplog):
+    selection._advise_once.cache_clear()
+    kernels_of(MODEL, [300], H100)
+    assert not caplog.records
+    kernels_of(MODEL, [300, 5000])
+    ((name, level, message),) = caplog.record_tuples
+    assert (name, level) == ("launch", logging.WARNING)
+    assert "NVIDIA B200. `python -m launch.profile`" in message
+
+    selection._advise_once.cache_clear()
+    tables.save(tables.Key(B200, MODEL.shape), {512: tables.Entry(FAST, {})}, profiles)
+    selection.reload_tables()
+    assert mainloops_of(kernels_of(MODEL, [300])) == {"tcgen05"}
+    assert mainloops_of(kernels_of(MODEL, [300], H100)) == {"wgmma"}
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(("gpu", "mainloop"), [(H100, "tcgen05"), (B200, "wgmma")])
+def test_another_architectures_mainloop_is_refused(gpu, mainloop):
+    tile = Tile(tokens=32, channels=128, mainloop=mainloop)
+    with pytest.raises(ValueError, match=f"{mainloop} cannot run on {gpu.name}"):
+        layer_plan(9, choice=Tactic(gemm1=tile, gemm2=tile), gpu=gpu)
+
+
+def test_the_compile_command_lists_both_mainloops(profiles, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(compiler, "binaries", lambda specs, arch, _: asked.update({arch: specs}))
+    monkeypatch.setattr(cache, "read", lambda *_: True)
+    app = typer.Typer()
+    app.command()(compile_command.main)
+    sizes = "--experts 8 --top-k 2 --hidden 256 --intermediate 128"
+    assert "sm100 kernels" in CliRunner().invoke(app, f"{sizes} --arch sm_100a --ranks 2").output
+    assert mainloops_of(asked["sm_100a"]) == {"mma", "tcgen05"}
+    assert set(kernels_of(MODEL, [1, 5, 17, 300, 100_000])) <= asked["sm_100a"]
+
+
+def tcgen05_specs():
+    for tokens, sharers, form, gather in itertools.product(
+        range(16, 161, 16), [1, 2], [None, *FORMATS.values()], [False, True]
+    ):
+        schedule = ["single", "cooperative"][sharers - 1]
+        tile = Tile(tokens=tokens, channels=128 * sharers, schedule=schedule, mainloop="tcgen05")
+        yield GemmSpec(
+            tile=tile, dtype="bfloat16", expert_capacity=256, gather=gather, quant=form and form.quant()
+        )
+
+
+def test_buffers_fit_a_legal_allocation():
+    for spec in tcgen05_specs():
+        assert spec.allocated_columns in (32, 64, 128, 256, 512)
+        assert spec.buffers * spec.sharers * spec.tile.tokens <= spec.allocated_columns
+        assert spec.buffers >= (2 if spec.sharers * spec.tile.tokens <= 256 else 1)
+
+
+def test_each_warp_fetches_its_own_quarter_of_the_lanes():
+    for warp in range(4):
+        firsts = [tcgen05.place(16 * tcgen05.strip(warp, mma), 511) >> 16 for mma in range(2)]
+        assert [first + lane for first in firsts for lane in range(16)] == [*range(32 * warp, 32 * warp + 32)]
+
+
+def test_the_warpgroups_deal_no_more_registers_than_they_start_with():
+    for spec in tcgen05_specs():
+        dealt = spec.loader_registers + spec.consumers * spec.mma_registers + ISSUER_REGISTERS
+        assert dealt <= spec.threads // 128 * spec.first_registers <= 512
+        assert max(spec.loader_registers, ISSUER_REGISTERS) <= spec.first_registers <= spec.mma_registers
+
+
+def test_barriers_count_every_arrival():
+    """By whether it gathers and has block scales: a stage's fillers, then a tile's loading warps."""
+    expected = {
+        (False, False): (1 + 1, 1),
+        (True, False): (1 + 96, 3),
+        (False, True): (2 * (1 + 32), 1),
+        (True, True): (1 + 32 + 96 + 3, 3),
+    }
+    for spec in tcgen05_specs():
+        (fillers, loaders), consumers = expected[spec.gather, spec.block_scaled], spec.tile.channels // 32
+        assert (spec.stage_fillers, spec.work_takers) == (fillers, loaders + consumers + 1)
+        assert spec.stage_drainers == (consumers if spec.block_scaled else 1)
+
+
+@pytest.mark.parametrize("quant", [None, "fp8_block"])
+@pytest.mark.parametrize("tile", TCGEN05_TILES, ids=str)
+def test_boxes_bring_the_bytes_that_a_stage_expects(tile, quant):
+    plan = layer_plan(
+        300, resolve("qwen3-30b-a3b", quant=quant), choice=Tactic(gemm1=tile, gemm2=tile), gpu=B200
+    )
+    first, second = (launch for launch in plan.launches if isinstance(launch.spec, GemmSpec))
+    assert first.maps[0].layout.box == (64, 8, 2, tile.channels // 16, 1)
+    assert [m.layout.box for m in second.maps[:2]] == [(64, tile.channels, 1), (64, second.spec.token_box)]
+    assert tile.tokens % second.spec.token_box == second.spec.token_box * 128 % 1024 == 0
