@@ -20,7 +20,7 @@ TOKENS = [1, 8, 16, 32, 64, 512, 4096]
 
 
 def tactics_of(gpu: Gpu, model: Model, tokens: int) -> list[Tactic]:
-    tiles = tuple(replace(tile, mainloop="mma") for tile in tiles_for(model.shape))
+    tiles = tuple(replace(tile, mainloop="mma") for tile in tiles_for(model.shape, "mma"))
     firsts, seconds = cost.rank_tiles(gpu, model.shape, tokens, tiles)
     usual = replace(selection.choose(gpu, model.shape, tokens).tactic, decode=False)
     return [usual, Tactic(gemm1=firsts[0], gemm2=seconds[0])]

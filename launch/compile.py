@@ -22,7 +22,7 @@ _ADDS_HELP = "Also the kernels of deterministic=False."
 
 def _tactics(model: Model, gpu: Gpu) -> list[Tactic]:
     """All that the cost model or the profiler can pick, or a table names, on GPUs of this architecture."""
-    tiles = tiles_for(model.shape) + TCGEN05_TILES * gpu.has_tcgen05
+    tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05
     tactics = [Tactic(gemm1=tile, gemm2=tile) for tile in tiles]
     for key, buckets in tables.read_all().items():
         if (key.shape, key.gpu.arch) == (model.shape, gpu.arch):

@@ -18,12 +18,6 @@ def pytest_addoption(parser):
         action="store_true",
         help="with no GPU, walk through the GPU tests and put every kernel they need into the cache",
     )
-    parser.addoption("--portable", action="store_true", help="run the GPU tests with the mma.sync mainloop")
-
-
-def pytest_configure(config):
-    if config.getoption("--portable"):
-        os.environ["CUTE_MOE_TEST_PORTABLE"] = "1"  # for the tests' own processes too
 
 
 @pytest.fixture

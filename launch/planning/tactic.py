@@ -47,6 +47,11 @@ class Gpu(NamedTuple):
         return self
 
     @property
+    def mainloop(self) -> str:
+        """The default one."""
+        return MAINLOOPS[self.arch][0]
+
+    @property
     def has_tcgen05(self) -> bool:
         return "tcgen05" in MAINLOOPS[self.arch]
 
@@ -56,7 +61,7 @@ class Gpu(NamedTuple):
         if tile.mainloop not in ("auto", *mainloops):
             known = " and ".join(map(repr, mainloops))
             raise ValueError(f"Tile {tile} cannot run on {self.name} ({self.arch[:-1]}), which has {known}")
-        return replace(tile, mainloop=mainloops[0]) if tile.mainloop == "auto" else tile
+        return replace(tile, mainloop=self.mainloop) if tile.mainloop == "auto" else tile
 
 
 class LayerShape(NamedTuple):

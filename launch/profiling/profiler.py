@@ -69,7 +69,7 @@ def check_writable(path: Path) -> None:
 
 def _candidates(gpu: Gpu, shape: LayerShape, tokens: int) -> list[list[Tile]]:
     """For each GEMM. The first is the tile that is used without a table."""
-    ranked = cost.rank_tiles(gpu, shape, tokens, tiles_for(shape))
+    ranked = cost.rank_tiles(gpu, shape, tokens, tiles_for(shape, gpu.mainloop))
     if not gpu.has_tcgen05:
         return [tiles[:_CANDIDATES] for tiles in ranked]
     others = cost.rank_tiles(gpu, shape, tokens, TCGEN05_TILES)

@@ -38,7 +38,7 @@ def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
         entry, path = buckets[bucket]
         return Choice(entry.tactic, bucket, path, f"the fastest measured at {bucket} tokens, in {path}")
     bucket = bucket_of(tokens)
-    firsts, seconds = cost.rank_tiles(gpu, shape, bucket, tiles_for(shape))
+    firsts, seconds = cost.rank_tiles(gpu, shape, bucket, tiles_for(shape, gpu.mainloop))
     reason = (
         f"the cost model's pick for {bucket} tokens, since no table has this layer on {gpu.name}; "
         "`python -m launch.profile` measures one"

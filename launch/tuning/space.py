@@ -47,6 +47,20 @@ FP8_TILES = (
     Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
+# The same two for `mma.sync`, which needs more warps at work and gains nothing from taking turns.
+PORTABLE_TILES = (
+    Tile(tokens=16, channels=64, depth=128),
+    Tile(tokens=16, channels=128),
+    Tile(tokens=64, channels=128, blocks_per_sm=2),
+    Tile(tokens=128, channels=256, schedule="cooperative"),
+    Tile(tokens=160, channels=256, schedule="cooperative"),
+)
+PORTABLE_FP8_TILES = (
+    Tile(tokens=16, channels=64, depth=128),
+    Tile(tokens=16, channels=128, depth=128),
+    *(Tile(tokens=tokens, channels=256, schedule="cooperative") for tokens in (16, 48, 80)),
+)
+
 # For Blackwell, in every format. They span what the mainloop can do; none has been timed.
 TCGEN05_TILES = (
     *(Tile(tokens=tokens, channels=128, depth=128, mainloop="tcgen05") for tokens in (32, 64)),
@@ -58,9 +72,12 @@ TCGEN05_TILES = (
 )
 
 
-def tiles_for(shape: LayerShape) -> tuple[Tile, ...]:
-    """Those that are used without having been checked on the GPU. They have its default mainloop."""
-    return FP8_TILES if shape.format and shape.format.codes == "e4m3" else TILES
+def tiles_for(shape: LayerShape, mainloop: str) -> tuple[Tile, ...]:
+    """For a GPU's default mainloop, which they leave unnamed."""
+    fp8 = shape.format is not None and shape.format.codes == "e4m3"
+    if mainloop == "mma":
+        return PORTABLE_FP8_TILES if fp8 else PORTABLE_TILES
+    return FP8_TILES if fp8 else TILES
 
 
 def bucket_of(tokens: int, buckets: Sequence[int] = BUCKETS) -> int:

@@ -9,7 +9,7 @@ from cute_kernels.specs.gemm import GemmSpec
 from cute_kernels.specs.product import ACTIVATIONS, Activation, Quant
 from cute_kernels.specs.quantize import Coding
 from cute_kernels.specs.tile import Tile
-from launch.tuning.space import FP8_TILES, TCGEN05_TILES, TILES
+from launch.tuning.space import FP8_TILES, PORTABLE_FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES
 from tests.compile.listings import checked_opcodes, listings_of
 
 BY_BLOCK, BLOCK_FP8 = Coding("e4m3", "block"), Quant("e4m3", "float32")
@@ -105,9 +105,9 @@ WGMMA = using("wgmma", FOR_WGMMA)
 MMA = using(
     "mma",
     [
-        *(make(tile) for tile in [TILES[1], TILES[10], *TIGHTEST] for make in (gemm1, gemm2)),
-        *(spec for tile in [FP8_TILES[5], *FP8_TILES[-2:]] for spec in by_blocks(tile)),
-        *in_every_format(FP8_TILES[-2]),
+        *(make(tile) for tile in PORTABLE_TILES for make in (gemm1, gemm2)),
+        *(spec for tile in [*PORTABLE_FP8_TILES, TOKENWISE] for spec in by_blocks(tile)),
+        *in_every_format(PORTABLE_FP8_TILES[-1]),
     ],
 )
 TCGEN05 = [

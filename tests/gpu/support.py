@@ -14,7 +14,7 @@ HALVES = [torch.bfloat16, torch.float16]
 # Relative L2 error against float64. Rounding h, each expert's row and the sum gives half of this.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4}
 
-if os.environ.get("CUTE_MOE_TEST_PORTABLE"):
+if os.environ.get("CUTE_MOE_TEST_PORTABLE"):  # Hopper then has Blackwell's default mainloop
     MAINLOOPS["sm_90a"] = ("mma", "wgmma")
 
 

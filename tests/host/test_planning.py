@@ -20,7 +20,7 @@ from launch.profiling import kernels
 from launch.runtime.dispatch import B200, H100, dry_run
 from launch.tuning import cost
 from launch.tuning.models import PRESETS, Model, resolve
-from launch.tuning.space import FP8_TILES, TCGEN05_TILES, TILES, tiles_for
+from launch.tuning.space import FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES, tiles_for
 from tests.host.support import MODEL, empty, layer_plan, tactic
 
 
@@ -42,7 +42,7 @@ token_counts = st.integers(1, 8) | st.integers(1, 300) | st.integers(1, 200_000)
 @pytest.mark.parametrize("gpu", [H100, B200], ids=lambda gpu: gpu.arch)
 @given(models(), token_counts, st.booleans(), st.booleans(), st.data())
 def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, data):
-    tiles = st.sampled_from(tiles_for(model.shape) + TCGEN05_TILES * gpu.has_tcgen05)
+    tiles = st.sampled_from(tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05)
     choice = data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
     plan = layer_plan(tokens, model, routed, choice, deterministic, gpu)
     adds = [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
@@ -267,12 +267,13 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
 
 @given(models(), token_counts)
 def test_the_cost_model_ranks_every_tile(model, tokens):
-    for gpu, tiles in [(H100, tiles_for(model.shape)), (B200, tiles_for(model.shape) + TCGEN05_TILES)]:
+    for gpu in [H100, B200]:
+        tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05
         for ranked in cost.rank_tiles(gpu, model.shape, tokens, tiles):
             assert sorted(map(str, ranked)) == sorted(map(str, tiles))
 
 
-@pytest.mark.parametrize(("gpu", "tiles"), [(H100, TILES), (B200, TILES), (B200, TCGEN05_TILES)])
+@pytest.mark.parametrize(("gpu", "tiles"), [(H100, TILES), (B200, PORTABLE_TILES), (B200, TCGEN05_TILES)])
 def test_the_cost_model_widens_tiles_with_the_load(gpu, tiles):
     shape = PRESETS["qwen3-30b-a3b"].shape
     assert all(ranked[0].tokens <= 32 for ranked in cost.rank_tiles(gpu, shape, 1, tiles))
