@@ -26,6 +26,7 @@ Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue
 
 
 def _mainloop(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position, held: Position) -> None:
+    """`at` is the tile's first stage, and `held` its first buffer in tensor memory."""
     if c.spec.in_tensor_memory:
         tcgen05.run(c, group, sums, rows, at, held)
     else:
@@ -33,7 +34,7 @@ def _mainloop(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Posi
 
 
 def _zero_sums(spec: GemmSpec) -> cute.Tensor:
-    dtype = Int32 if spec.quant and spec.quant.codes == "int8" else Float32
+    dtype = Int32 if spec.operand_dtype == "int8" else Float32
     sums = cute.make_rmem_tensor((spec.mma_width // 2, spec.mmas), dtype)
     sums.fill(dtype(0))
     return sums

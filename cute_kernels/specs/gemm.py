@@ -145,7 +145,7 @@ class GemmSpec(ProductSpec):
 
     @property
     def consumers(self) -> int:
-        """Warpgroups that multiply."""
+        """Warpgroups that hold sums."""
         return 1 if self.tile.schedule == "single" else 2
 
     @property

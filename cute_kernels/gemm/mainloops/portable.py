@@ -51,9 +51,7 @@ class _Mainloop(Invariant):
         self, sums: cute.Tensor, held: Held, passing: Int32, first: int, stage: Int32, index: int
     ) -> None:
         scaled = self.spec.block_scaled
-        places = {
-            m: range((m * self.width + first) // 2, (m * self.width + first + _STRIP) // 2) for m in held
-        }
+        places = {m: [(m * self.width + first) // 2 + i for i in range(_STRIP // 2)] for m in held}
         parts = {m: [Float32(0.0) if scaled else sums[place] for place in places[m]] for m in held}
         for k, b in enumerate(self._load(passing, first)):
             for (m, part), octet in itertools.product(parts.items(), range(2)):
@@ -79,9 +77,10 @@ class _Mainloop(Invariant):
                 self._add_strip(sums, held, passing, first, stage, index)
 
     def add_stage(self, sums: cute.Tensor, rows: Int32, stage: Int32) -> None:
-        """Half an SM lacks the registers for two 8-bit strips, widened or beside their scales."""
+        """`rows` are those of the passing operand that can matter."""
         if self.spec.tokenwise:
             rows = self.c.p.columns * (1 + self.spec.gated)
+        # Half an SM lacks the registers for two 8-bit strips, widened or beside their scales.
         together = 1 if self.spec.quant and self.spec.blocks_per_sm > 1 else self.mmas
         for index, first in itertools.product(range(self.spec.slices), range(0, self.mmas, together)):
             self._pass_strips(sums, rows, stage, index, range(first, first + together))

@@ -106,16 +106,13 @@ def after_tile(c: Context, held: Position) -> Position:
 @cute.jit
 def issue(c: Context) -> None:
     """All that the issuing warp does."""
-    buffers, issue_tile = (
-        Buffers(c),
-        _issue_by_slices if cutlass.const_expr(c.spec.block_scaled) else _issue_tile,
-    )
+    buffers = Buffers(c)
+    issue_tile = _issue_by_slices if cutlass.const_expr(c.spec.block_scaled) else _issue_tile
     base, at, slot, held = buffers.base(), pipeline.start(), pipeline.start(), pipeline.start()
     work = c.queue.take(slot)
     while work.expert >= 0:
-        issue_tile(
-            c, base, tcgen05.instruction(c.spec.operand_dtype, round_up(work.rows, TOKEN_STEP)), at, held
-        )
+        instruction = tcgen05.instruction(c.spec.operand_dtype, round_up(work.rows, TOKEN_STEP))
+        issue_tile(c, base, instruction, at, held)
         at, slot, held = c.ring.skip(at, c.steps), c.queue.next(slot), after_tile(c, held)
         work = c.queue.take(slot)
     for _ in cutlass.range_constexpr(buffers.stages):  # until nothing is left to fetch
@@ -143,7 +140,8 @@ def _fetch(
 ) -> None:
     """Columns past the MMAs' N hold stale values. They are never stored."""
     buffers, tokens = Buffers(c), range(c.spec.tile.tokens)
-    first, step = buffers.base() + buffers.column(held, group), TOKEN_STEP * (1 + (len(tokens) <= 128))
+    first = buffers.base() + buffers.column(held, group)
+    step = TOKEN_STEP * (2 if len(tokens) <= 128 else 1)  # as many as there are registers for
     buffers.wait_full(held)
     tmem.fence("after")
     for start in cutlass.range_constexpr(0, len(tokens), step):

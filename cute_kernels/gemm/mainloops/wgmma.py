@@ -175,7 +175,5 @@ def _run_fitted(
 
 
 def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
-    most = c.spec.mma_width
-    _run_fitted(
-        c, group, sums, range(most if c.spec.tokenwise else TOKEN_STEP, most + 1, TOKEN_STEP), rows, at
-    )
+    widths = range(TOKEN_STEP, c.spec.mma_width + 1, TOKEN_STEP)
+    _run_fitted(c, group, sums, widths[-1:] if c.spec.tokenwise else widths, rows, at)
