@@ -198,7 +198,8 @@ class GemmSpec(ProductSpec):
     def mma_registers(self) -> int:
         if self.in_tensor_memory:
             return 208
-        return 232 if self.promotes and not (self.gather and self.tile.tokens > 80) else 224
+        hungry = self.promotes and self.tile.mainloop == "wgmma"
+        return 232 if hungry and not (self.gather and self.tile.tokens > 80) else 224
 
     @property
     def loader_registers(self) -> int:
