@@ -6,6 +6,7 @@ from launch.collective import allreduce
 from launch.comm.communicator import Communicator
 from launch.experts import Experts
 from launch.layer import explain, fused_experts, fused_moe, route, workspace_size
+from launch.module import MoeLayer
 from launch.norm import ExpertOutputs, Norm, Normed
 from launch.planning.tactic import Tactic
 from launch.quantized import Quantized
@@ -16,6 +17,7 @@ __all__ = [
     "Communicator",
     "ExpertOutputs",
     "Experts",
+    "MoeLayer",
     "Norm",
     "Normed",
     "Quantized",

@@ -1,53 +1,36 @@
 """The sum over ranks, fused with what comes before and after it."""
 
-from collections.abc import Callable
 from typing import Any, overload
 
-from torch import Tensor, distributed
+from torch import Tensor
 
 from cute_kernels.specs.comm import STRATEGIES
 from launch.comm.communicator import Communicator
 from launch.norm import ExpertOutputs, Norm, Normed
-from launch.planning.allreduce import Tail, plan_allreduce
+from launch.ops.calls import ALLREDUCE
+from launch.ops.op import Tensors
+from launch.planning.allreduce import NormOptions
 from launch.planning.operand import expect_choice, expect_type
 from launch.planning.tactic import GROUP
-from launch.runtime.dispatch import execute, rehearse
 
-# Runs a call's planner with more tensors and a tail. It is given `execute` or `rehearse`.
-Stage = Callable[[Callable[..., Any], dict[str, Any], Tail | None], dict[str, Tensor]]
+_NORMED = ("out", "residual_out", "quant", "scales")
 
 
-def finish(
-    stage: Stage,
-    given: Any,
-    comm: Communicator | None,
-    norm: Norm | None,
-    out: Tensor | None,
-    strategy: str | None,
-) -> Tensor | Normed:
-    """Runs `stage`, whose last two dimensions are those of `given`, into the exchange and the norm."""
-    extras: dict[str, Any] = {"out": out}
-    options, link = None, None
+def add_tail(
+    tensors: Tensors, norm: Norm | None, comm: Communicator | None
+) -> tuple[NormOptions | None, str | None]:
+    """Adds the tensors of both to a call's, and returns them as an op's options."""
     if norm is not None:
         expect_type("norm", norm, Norm)
-        extras |= norm._tensors
-        options = norm._options
+        tensors.update(norm._tensors)
     if comm is not None:
         expect_type("comm", comm, Communicator)
-    # A `given` that is no matrix is left for the planner to refuse.
-    if comm is not None and comm.world_size > 1 and isinstance(given, Tensor) and given.dim() > 1:
-        link = comm._link(given.shape[-2], given.shape[-1], strategy)
-        if link is None:
-            stage(rehearse, extras, Tail(None, options))  # so that bad input raises before any launch
-            total = stage(execute, {}, None)["out"]
-            if total.numel():
-                distributed.all_reduce(total, group=comm._group)
-            return total if norm is None and out is None else allreduce(total, None, norm, out=out)
-        extras |= comm._tensors
-    results = stage(execute, extras, Tail(link, options))
-    if norm is None:
-        return results["out"]
-    return Normed(results["out"], results["residual_out"], results.get("quant"), results.get("scales"))
+        tensors.update(comm._tensors)
+    return None if norm is None else norm._options, None if comm is None else comm._name
+
+
+def result_of(results: Tensors, norm: Norm | None) -> Tensor | Normed:
+    return results["out"] if norm is None else Normed(*[results.get(name) for name in _NORMED])
 
 
 @overload
@@ -86,9 +69,7 @@ def allreduce(
         strategy: "one_shot", "two_shot", either with "_pull", or "group". By default `comm.strategy`.
     """
     expect_choice("strategy", strategy, (None, *STRATEGIES, GROUP))
-    tensors: dict[str, Any] = x._asdict() if isinstance(x, ExpertOutputs) else {"x": x}
-
-    def stage(run: Callable[..., Any], extras: dict[str, Any], tail: Tail | None) -> dict[str, Tensor]:
-        return run(plan_allreduce, tensors | extras, tail or Tail(None, None))
-
-    return finish(stage, x.rows if isinstance(x, ExpertOutputs) else x, comm, norm, out, strategy)
+    tensors: dict[str, Any] = dict(x._asdict()) if isinstance(x, ExpertOutputs) else {"x": x}
+    tensors["out"] = out
+    tail = add_tail(tensors, norm, comm)
+    return result_of(ALLREDUCE.call(tensors, *tail, strategy), norm)

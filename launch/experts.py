@@ -1,20 +1,26 @@
 """A layer's weights, and all that says how to compute with them."""
 
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from launch.planning.formats import SCALES
-from launch.planning.operand import INTEGERS, operands_of
+from launch.planning.operand import INTEGERS, is_traced, operands_of
 from launch.planning.weights import ExpertOptions, check_weights
 
 _OAI_LIMIT = 7.0
 
 
+class _Derived:
+    """Not fields, so that `dataclasses.replace` and `asdict` leave them out."""
+
+    _options: ExpertOptions
+    _tensors: dict[str, Tensor]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Experts:
+class Experts(_Derived):
     """The experts that this GPU holds. The tensors are used in place and never copied.
 
     Args:
@@ -58,34 +64,33 @@ class Experts:
     h_smooth: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self._options.check()
-        check_weights(operands_of(self._tensors), self._options)
+        limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
+        options = ExpertOptions(
+            self.activation, self.gated, self.layout, limit, self.weight_on_input, self.quant
+        )
+        tensors = {"w13": self.w13, "w2": self.w2, "b13": self.b13, "b2": self.b2, "expert_map": self._map()}
+        tensors |= {name: getattr(self, name) for name in SCALES}
+        object.__setattr__(self, "_options", options)
+        object.__setattr__(self, "_tensors", {name: t for name, t in tensors.items() if t is not None})
+        if not is_traced():  # else the call checks them, when it runs
+            check_weights(operands_of(self._tensors), options)
 
     def __repr__(self) -> str:
         shapes = f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}"
         return f"Experts({shapes}, {self.quant or self.w2.dtype}, {self.activation})"
-
-    @cached_property
-    def _options(self) -> ExpertOptions:
-        limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
-        return ExpertOptions(
-            self.activation, self.gated, self.layout, limit, self.weight_on_input, self.quant
-        )
-
-    @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors = {"w13": self.w13, "w2": self.w2, "b13": self.b13, "b2": self.b2, "expert_map": self._map()}
-        tensors |= {name: getattr(self, name) for name in SCALES}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def _map(self) -> Tensor | None:
         if self.expert_mask is None:
             return self.expert_map
         if self.expert_map is not None:
             raise ValueError("expert_map and expert_mask were both given; give one")
-        given = operands_of({"w2": self.w2, "expert_mask": self.expert_mask})
-        given["expert_mask"].expect({"all experts": None}, [torch.bool, torch.uint8, *INTEGERS])
+        if not is_traced():
+            self._check_mask(self.expert_mask)
         held = self.expert_mask != 0
-        if not held.is_meta and (count := int(held.sum())) != len(self.w2):
-            raise ValueError(f"expert_mask flags {count} experts, but w2 holds {len(self.w2)}")
         return torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
+
+    def _check_mask(self, mask: Tensor) -> None:
+        given = operands_of({"w2": self.w2, "expert_mask": mask})
+        given["expert_mask"].expect({"all experts": None}, [torch.bool, torch.uint8, *INTEGERS])
+        if not mask.is_meta and (count := int(mask.count_nonzero())) != len(self.w2):
+            raise ValueError(f"expert_mask flags {count} experts, but w2 holds {len(self.w2)}")

@@ -1,22 +1,23 @@
 """The whole MoE layer. Calls are asynchronous, on the current stream of their tensors' device."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from launch.collective import finish
+from launch.collective import add_tail, result_of
 from launch.comm.communicator import Communicator
 from launch.experts import Experts
-from launch.norm import Norm, Normed
-from launch.planning.allreduce import Tail
-from launch.planning.calls import most_scratch, plan_layer, plan_route
+from launch.norm import Norm
+from launch.ops.calls import FUSED_EXPERTS, FUSED_MOE, ROUTE
+from launch.ops.op import Tensors
+from launch.planning.calls import most_scratch
 from launch.planning.operand import expect_choice, expect_integer, expect_type, operands_of
+from launch.planning.routing import RouterOptions
 from launch.planning.tactic import Tactic
-from launch.planning.weights import check_weights
+from launch.planning.weights import ExpertOptions, check_weights
 from launch.quantized import Quantized, with_input
 from launch.router import Router
-from launch.runtime.dispatch import execute, gpu_of
+from launch.runtime.dispatch import gpu_of
 from launch.tuning import selection
 from launch.tuning.selection import Choice
 
@@ -24,27 +25,27 @@ from launch.tuning.selection import Choice
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Returns int32 `topk_ids` and fp32 `topk_weights`, both `[T, top_k]`, best expert first."""
     expect_type("router", router, Router)
-    results = execute(plan_route, {"logits": logits, "bias": router.bias}, router._options)
+    results = ROUTE.call({"logits": logits, "bias": router.bias}, router._options)
     return results["topk_ids"], results["topk_weights"]
 
 
-def _run(
-    tensors: dict[str, Any],
-    options: tuple[Any, ...],
-    deterministic: bool,
-    comm: Communicator | None,
-    norm: Norm | None,
-) -> Tensor | Normed:
+def run_layer(
+    x: Tensor | Quantized,
+    tensors: Tensors,
+    experts: ExpertOptions,
+    router: RouterOptions | None = None,
+    tactic: Tactic | None = None,
+    comm: Communicator | None = None,
+    norm: Norm | None = None,
+    deterministic: bool = True,
+) -> Any:
+    """For callers that look up their weights at every call, and have no time to build an `Experts`."""
     expect_choice("deterministic", deterministic, (True, False))
-    options += (deterministic,)
-    if comm is None and norm is None:
-        return execute(plan_layer, tensors, *options)["out"]
-    out = tensors.pop("out")
-
-    def stage(run: Callable[..., Any], extras: dict[str, Any], tail: Tail | None) -> dict[str, Tensor]:
-        return run(plan_layer, tensors | extras, *options, tail)
-
-    return finish(stage, tensors["x"], comm, norm, out, None)
+    tensors, experts = with_input("x", x, tensors, experts)
+    options = (experts, *add_tail(tensors, norm, comm), tactic, deterministic)
+    if router is None:
+        return result_of(FUSED_EXPERTS.call(tensors, *options), norm)
+    return result_of(FUSED_MOE.call(tensors, *options, router), norm)
 
 
 def fused_moe(
@@ -68,8 +69,9 @@ def fused_moe(
     `out_ids`, contiguous int32 `[T, top_k]`, receives the chosen experts.
     """
     expect_type("router", router, Router)
-    tensors, options = with_input("x", x, experts)
-    tensors |= {
+    expect_type("experts", experts, Experts)
+    tensors = {
+        **experts._tensors,
         "logits": logits,
         "bias": router.bias,
         "out": out,
@@ -78,9 +80,7 @@ def fused_moe(
         "num_tokens": num_tokens,
         "workspace": workspace,
     }
-    return _run(
-        tensors, (options, router._options, selection.given_or_best(tactic)), deterministic, comm, norm
-    )
+    return run_layer(x, tensors, experts._options, router._options, tactic, comm, norm, deterministic)
 
 
 def fused_experts(
@@ -115,8 +115,9 @@ def fused_experts(
         deterministic: If False, a token's rows may be added atomically, where that is faster. Each addition
             then rounds to the output's type, and their order can differ between calls.
     """
-    tensors, options = with_input("x", x, experts)
-    tensors |= {
+    expect_type("experts", experts, Experts)
+    tensors = {
+        **experts._tensors,
         "topk_ids": topk_ids,
         "topk_weights": topk_weights,
         "out": out,
@@ -124,7 +125,7 @@ def fused_experts(
         "num_tokens": num_tokens,
         "workspace": workspace,
     }
-    return _run(tensors, (options, None, selection.given_or_best(tactic)), deterministic, comm, norm)
+    return run_layer(x, tensors, experts._options, None, tactic, comm, norm, deterministic)
 
 
 def workspace_size(tokens: int, experts: Experts, top_k: int) -> int:

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
-from launch.planning.allreduce import NormOptions
+from launch.planning.allreduce import NORM_TENSORS, NormOptions
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,24 +41,18 @@ class Norm:
     outputs: Collection[str] | None = None
     residual_out: Tensor | None = None
 
-    @cached_property
+    @property
     def _tensors(self) -> dict[str, Tensor | None]:
-        return {
-            "norm_weight": self.weight,
-            "residual": self.residual,
-            "norm_bias": self.bias,
-            "pre_weight": self.pre_weight,
-            "quant_scale": self.quant_scale,
-            "residual_out": self.residual_out,
-        }
+        tensors = self.weight, self.residual, self.bias, self.pre_weight, self.quant_scale, self.residual_out
+        return dict(zip(NORM_TENSORS, tensors, strict=True))
 
-    @cached_property
+    @property
     def _options(self) -> NormOptions:
         outputs = [self.outputs] if isinstance(self.outputs, str) else self.outputs
         if outputs is None:
             has_residual = self.residual is not None or self.residual_out is not None
             outputs = ["out", *["residual"] * has_residual, *["quant"] * (self.quant is not None)]
-        return NormOptions(self.eps, self.weight_offset, self.pre_norm, self.quant, frozenset(outputs))
+        return NormOptions(self.eps, self.weight_offset, self.pre_norm, self.quant, tuple(outputs))
 
 
 class Normed(NamedTuple):

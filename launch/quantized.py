@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from launch.experts import Experts
-from launch.planning.operand import expect_type
 from launch.planning.weights import ExpertOptions
 
 
@@ -19,11 +17,11 @@ class Quantized(NamedTuple):
 
 
 def with_input(
-    name: str, given: Tensor | Quantized, experts: Experts
+    name: str, given: Tensor | Quantized, others: dict[str, Any], options: ExpertOptions
 ) -> tuple[dict[str, Any], ExpertOptions]:
-    """The tensors and options of a GEMM's input and its experts."""
-    expect_type("experts", experts, Experts)
+    """A call's other tensors and its experts' options, with what its input adds to them."""
     if not isinstance(given, Quantized):
-        return {name: given, **experts._tensors}, experts._options
-    tensors = {name: given.codes, f"{name}.scales": given.scales, **experts._tensors}
-    return tensors, experts._options._replace(decoded=given.dtype)
+        return {name: given, **others}, options
+    return {name: given.codes, f"{name}.scales": given.scales, **others}, options._replace(
+        decoded=given.dtype
+    )

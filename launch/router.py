@@ -1,11 +1,10 @@
 """How logits choose experts."""
 
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 
 from torch import Tensor
 
-from launch.planning.operand import FLOATS, operands_of
+from launch.planning.operand import FLOATS, is_traced, operands_of
 from launch.planning.routing import RouterOptions
 
 
@@ -34,13 +33,14 @@ class Router:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        self._options.check()
+        if not is_traced():  # else the call checks them, when it runs
+            self._options.check()
+            if self.bias is not None:
+                operands_of({"bias": self.bias})["bias"].expect({"E": None}, FLOATS).expect_dense_last()
         if self.groups > 1 and self.top_groups is None:
             raise ValueError(f"groups={self.groups} needs top_groups, the number of groups that compete")
-        if self.bias is not None:
-            operands_of({"bias": self.bias})["bias"].expect({"E": None}, FLOATS).expect_dense_last()
 
-    @cached_property
+    @property
     def _options(self) -> RouterOptions:
         top_groups = 1 if self.top_groups is None else self.top_groups
         return RouterOptions(self.top_k, self.scoring, self.renormalize, self.groups, top_groups, self.scale)

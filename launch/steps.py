@@ -1,16 +1,14 @@
 """The layer's three steps, for callers who put their own work between them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from launch.experts import Experts
-from launch.planning.calls import plan_gemm1, plan_gemm2, plan_sort
+from launch.ops.calls import GEMM1, GEMM2, SORT
 from launch.planning.operand import expect_type
 from launch.planning.tactic import Tactic
 from launch.quantized import Quantized, with_input
-from launch.runtime.dispatch import execute
-from launch.tuning import selection
 
 
 class SortedRows(NamedTuple):
@@ -36,12 +34,13 @@ def sort_by_expert(
         "num_tokens": num_tokens,
         **experts._tensors,
     }
-    results = execute(plan_sort, tensors, experts._options)
-    return SortedRows(*(results[name] for name in SortedRows._fields))
+    results = SORT.call(tensors, experts._options)
+    return SortedRows(*[results[name] for name in SortedRows._fields])
 
 
-def _order(order: SortedRows | Tensor) -> dict[str, Tensor]:
-    return order._asdict() if isinstance(order, SortedRows) else {"offsets": order}
+def _operands(order: SortedRows | Tensor, experts: Experts) -> dict[str, Any]:
+    expect_type("experts", experts, Experts)
+    return experts._tensors | (order._asdict() if isinstance(order, SortedRows) else {"offsets": order})
 
 
 def grouped_gemm1(
@@ -58,9 +57,8 @@ def grouped_gemm1(
     `[rows, H]` and grouped by expert already. Rows that belong to no expert are not written.
     `out` must not overlap x.
     """
-    tensors, options = with_input("x", x, experts)
-    tensors |= {"out": out, **_order(order)}
-    return execute(plan_gemm1, tensors, options, selection.given_or_best(tactic))["out"]
+    tensors = _operands(order, experts) | {"out": out}
+    return GEMM1.call(*with_input("x", x, tensors, experts._options), tactic)["out"]
 
 
 def grouped_gemm2(
@@ -79,6 +77,5 @@ def grouped_gemm2(
     `[rows, H]`, unweighted, and does not write rows that belong to no expert. `out` must not
     overlap h.
     """
-    tensors, options = with_input("h", h, experts)
-    tensors |= {"out": out, "shared": shared, "workspace": workspace, **_order(order)}
-    return execute(plan_gemm2, tensors, options, selection.given_or_best(tactic))["out"]
+    tensors = _operands(order, experts) | {"out": out, "shared": shared, "workspace": workspace}
+    return GEMM2.call(*with_input("h", h, tensors, experts._options), tactic)["out"]

@@ -1,7 +1,9 @@
 """One rank's end of a fused allreduce."""
 
 import ctypes
+import itertools
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from launch.tuning.space import bucket_of
 
 _MIB = 2**20
 _ONE_SHOT_HEADROOM = 4  # one-shot can be tried on messages this many times its default limit
+_LIVING = weakref.WeakValueDictionary[str, "Communicator"]()  # an op takes a name, and not an object
+_SERIALS = itertools.count()
 
 
 def _one_shot_limit(world: int) -> int:
@@ -100,6 +104,12 @@ class Communicator:
         torch.cuda.synchronize(self._device)
         self._raise_if_failed()
 
+    @staticmethod
+    def _named(name: str) -> "Communicator":
+        if (comm := _LIVING.get(name)) is None:
+            raise RuntimeError("the Communicator that this graph was traced with no longer exists")
+        return comm
+
     @property
     def _tensors(self) -> dict[str, torch.Tensor]:
         return self._memory.tensors if self._memory else {}
@@ -117,6 +127,8 @@ class Communicator:
         self._memory = None
         self._links: dict[tuple[int, int, str | None], Link | None] = {}
         self._has_warned = False
+        self._name = f"comm{next(_SERIALS)}"
+        _LIVING[self._name] = self
 
         units = message_units(max_tokens, hidden)
         one_shot_tokens = ceil_div(_ONE_SHOT_HEADROOM * _one_shot_limit(world), 2 * hidden)

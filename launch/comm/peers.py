@@ -26,6 +26,8 @@ class PeerMemory:
             "peers": torch.tensor(addresses, dtype=torch.int64, device=device),
             "comm_state": torch.zeros(STATE_WORDS, dtype=torch.int32, device=device),
         }
+        # Otherwise `torch.compile` would not capture a graph that writes to it.
+        torch._dynamo.mark_static_address(self.tensors["comm_state"])
 
 
 def _words(buffer_bytes: int) -> int:

@@ -29,11 +29,13 @@ from launch.planning.operand import (
     expect_scalar,
     optional_dtype,
 )
-from launch.planning.plan import Launch, Plan, Ref, Rows, optional_ref
+from launch.planning.plan import Launch, Outputs, Plan, Ref, Rows, optional_ref
 from launch.planning.tactic import Gpu
 from launch.planning.views import readable, shared_rows, writable
 
 OUTPUTS = ("out", "residual", "quant")
+NORM_TENSORS = ("norm_weight", "residual", "norm_bias", "pre_weight", "quant_scale", "residual_out")
+TAIL_TENSORS = (*NORM_TENSORS, "out", "quant", "scales")  # all that are touched after the exchange
 _SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
 
 
@@ -44,7 +46,7 @@ class NormOptions(NamedTuple):
     weight_offset: float
     pre_norm: bool
     quant: str | None
-    outputs: frozenset[str]
+    outputs: tuple[str, ...]
 
     def check(self, given: Operands) -> None:
         for name, value in [("eps", self.eps), ("weight_offset", self.weight_offset)]:
@@ -80,8 +82,8 @@ class Link(NamedTuple):
 class Tail(NamedTuple):
     """What follows a rank's contribution."""
 
-    link: Link | None
-    norm: NormOptions | None
+    link: Link | None = None
+    norm: NormOptions | None = None
 
 
 def message_units(tokens: int, hidden: int) -> int:
@@ -99,19 +101,17 @@ def _rows_fields(name: str, rows: Rows | None) -> dict[str, Any]:
     return {name: rows.base, f"{name}_pitch": rows.pitch} if rows else {}
 
 
-def _add_quant_outputs(plan: Plan, quant: str, tokens: int, hidden: int) -> dict[str, Any]:
+def quant_outputs(quant: str, tokens: int, hidden: int) -> Outputs:
     fp8 = torch.float8_e4m3fn
+    if quant == "fp8_static":
+        return {"quant": ((tokens, hidden), fp8)}
     if quant.startswith("fp8"):
-        codes = plan.output("quant", (tokens, hidden), fp8)
-        if quant == "fp8_static":
-            return {"quant": codes}
         blocks = 1 if quant == "fp8_token" else ceil_div(hidden, 128)
-        return {"quant": codes, "scales": plan.output("scales", (tokens, blocks), torch.float32)}
+        return {"quant": ((tokens, hidden), fp8), "scales": ((tokens, blocks), torch.float32)}
     if hidden % 16:
         raise ValueError(f"H={hidden}; quant={quant!r} needs a multiple of 16")
     shape = (tokens, hidden // 16) if quant == "nvfp4" else (round_up(tokens, 128), round_up(hidden // 16, 4))
-    codes = plan.output("quant", (tokens, hidden // 2), torch.uint8)
-    return {"quant": codes, "scales": plan.output("scales", shape, fp8)}
+    return {"quant": ((tokens, hidden // 2), torch.uint8), "scales": (shape, fp8)}
 
 
 def _add_norm(
@@ -145,7 +145,7 @@ def _add_norm(
         "weight_offset": norm.weight_offset,
         "eps": norm.eps,
         **_rows_fields("residual", residual),
-        **(_add_quant_outputs(plan, norm.quant, tokens, hidden) if norm.quant else {}),
+        **(plan.outputs(quant_outputs(norm.quant, tokens, hidden)) if norm.quant else {}),
     }
 
 
@@ -237,7 +237,7 @@ def _dense_source(plan: Plan, operands: Operands) -> tuple[Source, dict[str, Any
     }
 
 
-def plan_allreduce(gpu: Gpu, operands: Operands, tail: Tail) -> Plan:
+def plan_allreduce(gpu: Gpu, operands: Operands, tail: Tail | None = None) -> Plan:
     plan = Plan()
     if "rows" in operands:
         given, (source, fields) = operands["rows"], _dense_source(plan, operands)
@@ -245,5 +245,5 @@ def plan_allreduce(gpu: Gpu, operands: Operands, tail: Tail) -> Plan:
         given = operands["x"].expect({"T": None, "H": None}, HALVES)
         source, fields = tensor_source(readable(plan, given))
     shape = {"T": given.shape[-2], "H": given.shape[-1]}
-    add_allreduce(plan, gpu, operands, tail, source, fields, shape, given.dtype)
+    add_allreduce(plan, gpu, operands, tail or Tail(), source, fields, shape, given.dtype)
     return plan

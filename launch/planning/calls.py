@@ -84,8 +84,9 @@ def plan_layer(
     tail: Tail | None = None,
 ) -> Plan:
     """`fused_moe` with a router, and `fused_experts` without."""
+    hidden = check_weights(operands, options).hidden
     x, dtype = operands["x"], activation_dtype(operands, options, "x")
-    tokens, hidden = x.expect({"T": None, "H": check_weights(operands, options).hidden}, [x.dtype]).shape
+    tokens = x.expect({"T": None, "H": hidden}, [x.dtype]).shape[0]
     top_k = router.top_k if router else routing.check_choices(operands, tokens)[1]
     shape = check_weights(operands, options, top_k)
     tactic = _tactic(choice, gpu, shape, tokens)
@@ -148,13 +149,7 @@ def plan_sort(gpu: Gpu, operands: Operands, options: ExpertOptions) -> Plan:
     tokens, top_k = routing.check_choices(operands)
     shape = check_weights(operands, options, top_k)
     rows, plan = routing.count_slots(tokens, top_k), Plan()
-    order = Sorted(
-        rows,
-        plan.output("offsets", (shape.local_experts + 1,), torch.int32),
-        plan.output("token_of_row", (rows,), torch.int32),
-        plan.output("weight_of_row", (rows,), torch.float32),
-        plan.output("row_of_slot", (tokens, top_k), torch.int32),
-    )
+    order = Sorted(rows, **plan.outputs(routing.sort_outputs(shape.local_experts, tokens, top_k)))
     routing.add_sort(plan, operands, shape, None, order)
     return plan
 

@@ -28,7 +28,7 @@ from launch.planning.tactic import Gpu, LayerShape
 from launch.planning.weights import depth_of
 
 Spec = TypeVar("Spec", bound=StreamSpec)
-_MOST_TEAMS = 6
+MOST_TEAMS = 6
 _TEAMS_LEAD = 6e6  # bytes that could be streamed in the time that grouping takes
 
 
@@ -43,7 +43,7 @@ def takes_teams(gpu: Gpu, shape: LayerShape, choices: Choices, tokens: int) -> b
     """
     if tokens == 1:
         return True
-    if not 0 < tokens <= _MOST_TEAMS or gpu.sms % tokens or choices.map_dtype or choices.live_tokens_dtype:
+    if not 0 < tokens <= MOST_TEAMS or gpu.sms % tokens or choices.map_dtype or choices.live_tokens_dtype:
         return False
     hit = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
     return (tokens * shape.top_k - hit) * shape.expert_bytes < _TEAMS_LEAD

@@ -71,6 +71,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_traced() -> bool:
+    """Whether `torch.compile` or a dispatch mode sees the calls, so that tensors may have no address."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def describe(tensors: Mapping[str, Any]) -> tuple[tuple[tuple[Any, ...], ...], dict[str, int]]:
     """The fields of an `Operand`, and the address, of each argument that is not None.
 

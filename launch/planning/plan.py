@@ -11,6 +11,8 @@ from launch.planning.operand import Operands
 WORKSPACE = "workspace"
 _ALIGNMENT = 256
 
+Outputs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and types, by name
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -65,11 +67,14 @@ class Launch(NamedTuple):
 class Plan:
     launches: list[Launch] = field(default_factory=list)
     # What the runtime allocates, unless the caller passed a tensor of that name.
-    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
+    tensors: Outputs = field(default_factory=dict)
 
     def output(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
         self.tensors[name] = (shape, dtype)
         return Ref(name)
+
+    def outputs(self, outputs: Outputs) -> dict[str, Ref]:
+        return {name: self.output(name, *form) for name, form in outputs.items()}
 
     def scratch(self, size: int, pool: str = WORKSPACE) -> Ref:
         offset = self.scratch_bytes(pool)

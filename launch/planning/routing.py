@@ -32,7 +32,7 @@ from launch.planning.operand import (
     expect_scalar,
     optional_dtype,
 )
-from launch.planning.plan import Launch, Plan, Ref, optional_ref
+from launch.planning.plan import Launch, Outputs, Plan, Ref, optional_ref
 from launch.planning.tactic import LayerShape
 
 _MAX_SORT_BLOCKS = 128  # each block reads every block's histogram
@@ -90,6 +90,7 @@ def count_slots(tokens: int, top_k: int) -> int:
 def check_logits(
     operands: Operands, router: RouterOptions, tokens: int | None = None, experts: int | None = None
 ) -> RoutingRule:
+    router.check()
     logits = operands["logits"].expect({"T": tokens, "E": experts}, FLOATS)
     tokens, experts = logits.shape
     router.check_experts(experts)
@@ -128,13 +129,22 @@ def _route_launch(rule: RoutingRule, params: RouteParams) -> Launch:
     return Launch(RouteSpec(rule), ceil_div(params.tokens, RouteSpec.threads // 32), params)
 
 
+def route_outputs(tokens: int, top_k: int) -> Outputs:
+    return {"topk_ids": ((tokens, top_k), torch.int32), "topk_weights": ((tokens, top_k), torch.float32)}
+
+
+def sort_outputs(local_experts: int, tokens: int, top_k: int) -> Outputs:
+    return {
+        "offsets": ((local_experts + 1,), torch.int32),
+        "token_of_row": ((tokens * top_k,), torch.int32),
+        "weight_of_row": ((tokens * top_k,), torch.float32),
+        "row_of_slot": ((tokens, top_k), torch.int32),
+    }
+
+
 def add_route(plan: Plan, operands: Operands, router: RouterOptions) -> None:
     rule = check_logits(operands, router)
-    shape = (operands["logits"].shape[0], router.top_k)
-    ids, weights = (
-        plan.output("topk_ids", shape, torch.int32),
-        plan.output("topk_weights", shape, torch.float32),
-    )
+    ids, weights = plan.outputs(route_outputs(operands["logits"].shape[0], router.top_k)).values()
     plan.launches.append(_route_launch(rule, _route_params(operands, router, ids, weights)))
 
 

@@ -1,7 +1,7 @@
 """Checks a layer's weights, and describes them to the GEMMs where they lie."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,10 @@ class ExpertOptions(NamedTuple):
             if self.layout != "gate_up":
                 raise ValueError(f"layout={self.layout!r} needs gated=True")
 
+    def keywords(self) -> dict[str, Any]:
+        """Of `Experts`."""
+        return {name: value for name, value in self._asdict().items() if name != "decoded"}
+
     @property
     def format(self) -> Format | None:
         return FORMATS[self.quant] if self.quant else None
@@ -77,6 +81,7 @@ def _check_matrices(w: Operand) -> None:
 
 
 def check_weights(operands: Operands, options: ExpertOptions, top_k: int = 1) -> LayerShape:
+    options.check()
     expect_integer("top_k", top_k, 1, MAX_TOP_K)
     w2, form = operands["w2"], options.format
     if form is None and w2.dtype in [other.dtype for other in FORMATS.values()]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from launch.experts import Experts
-from launch.reference.layer import _activate
+from launch.reference.layer import activate
 
 
 def grouped_mm_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
@@ -23,8 +23,9 @@ def grouped_mm_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert
         return product if bias is None else product + bias[bins.clamp(max=local - 1)]
 
     rows = x[slots // top_k]
-    h = _activate(
-        linear(rows * weights if experts.weight_on_input else rows, experts.w13, experts.b13), experts
+    h = activate(
+        linear(rows * weights if experts.weight_on_input else rows, experts.w13, experts.b13),
+        experts._options,
     )
     y = linear(h, experts.w2, experts.b2)
     if not experts.weight_on_input:

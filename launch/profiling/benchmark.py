@@ -24,7 +24,7 @@ class Measurement(NamedTuple):
     profiled: bool
 
 
-def _host_us(call: Call) -> float:
+def host_us(call: Call) -> float:
     """In bursts, too short to fill the launch queue."""
     bursts = []
     for _ in range(5):
@@ -49,7 +49,7 @@ def measure(
         us=us,
         floor_us=workload.demand.floor_us(ceilings),
         grouped_mm_us=baseline[0] if baseline else None,
-        host_us=_host_us(ours[0]),
+        host_us=host_us(ours[0]),
         tactic=str(choice.tactic),
         profiled=choice.table is not None,
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launch.experts import Experts
+from launch.planning.weights import ExpertOptions
 from launch.quantized import Quantized
 from launch.reference.formats import as_multiplied, matrix_of
 from launch.router import Router
@@ -94,8 +95,8 @@ def _linear(x: Tensor, experts: Experts, name: str, bias: Tensor | None, expert:
     return product if bias is None else product + bias[expert].to(x.dtype)
 
 
-def _activate(z: Tensor, experts: Experts) -> Tensor:
-    function, limit = _ACTIVATIONS[experts.activation], experts._options.limit
+def activate(z: Tensor, experts: ExpertOptions) -> Tensor:
+    function, limit = _ACTIVATIONS[experts.activation], experts.limit
     if not experts.gated:
         return function(z)
     gate, up = (z[:, ::2], z[:, 1::2]) if experts.layout == "interleaved" else z.chunk(2, -1)
@@ -117,7 +118,7 @@ def grouped_gemm1(
         inputs = wide[order.token_of_row[rows]] if isinstance(order, SortedRows) else wide[rows]
         if isinstance(order, SortedRows) and experts.weight_on_input:
             inputs = inputs * order.weight_of_row[rows, None].to(wide.dtype)
-        h[rows] = _activate(_linear(inputs, experts, "w13", experts.b13, expert), experts)
+        h[rows] = activate(_linear(inputs, experts, "w13", experts.b13, expert), experts._options)
         if experts.h_smooth is not None:
             h[rows] *= experts.h_smooth.expand(len(experts.w2), -1)[expert]
     return _deliver(h, x.dtype, out)

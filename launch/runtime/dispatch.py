@@ -1,7 +1,7 @@
 """Takes a public call to the GPU. All that its addresses do not affect is done once and remembered."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -46,6 +46,18 @@ def dry_run(gpu: Gpu = H100) -> Iterator[list[KernelSpec]]:
         _dry_run.reset(token)
 
 
+def is_dry() -> bool:
+    return _dry_run.get() is not None
+
+
+def load(specs: Sequence[KernelSpec], device: torch.device) -> None:
+    """Compiles those that are not in the cache, all at once, and loads them."""
+    if state := _dry_run.get():
+        state.specs.extend(specs)
+    else:
+        driver.device(device.index).functions(specs)
+
+
 def gpu_of(operands: Operands) -> Gpu:
     if state := _dry_run.get():
         return state.gpu.expect_supported()
@@ -59,9 +71,18 @@ def gpu_of(operands: Operands) -> Gpu:
     return driver.device(first.device.index).gpu.expect_supported()
 
 
+def _check_given_outputs(plan: Plan, operands: Operands) -> None:
+    """A traced call allocates its own. They must be what the plan would have allocated."""
+    for name in plan.tensors.keys() & operands.keys() - {WORKSPACE}:
+        shape, dtype = plan.tensors[name]
+        given = operands[name].expect({f"size {i}": size for i, size in enumerate(shape)}, [dtype])
+        given.expect_contiguous() if len(shape) > 1 else given.expect_dense_last()
+
+
 def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashable, ...]) -> _Prepared:
     operands = to_operands(signature)
     plan = planner(gpu_of(operands), operands, *options)
+    _check_given_outputs(plan, operands)
     device = next(iter(operands.values())).device
     launches = [launch for launch in plan.launches if launch.blocks > 0]
     allocations = [(name, *tensor) for name, tensor in plan.tensors.items() if name not in operands]

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -31,6 +32,8 @@ def describe_gpu(index: int) -> Gpu:
 
 
 def current_gpu() -> Gpu:
+    if not torch.cuda.is_available():
+        raise RuntimeError("there is no CUDA GPU")
     return describe_gpu(torch.cuda.current_device()).expect_supported()
 
 
@@ -42,6 +45,7 @@ class Device:
         checked(cu.cuInit(0))
         self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         self._functions: dict[KernelSpec, Any] = {}
+        self._loading = threading.Lock()  # so that threads do not each compile the same kernel
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -52,10 +56,11 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def functions(self, specs: Sequence[KernelSpec]) -> list[Any]:
-        missing = [spec for spec in specs if spec not in self._functions]
-        for spec, binary in compiler.binaries(missing, self.gpu.arch).items():
-            with self.current():
-                self._functions[spec] = _load(spec, binary)
+        if any(spec not in self._functions for spec in specs):
+            with self._loading, self.current():
+                missing = [spec for spec in specs if spec not in self._functions]
+                for spec, binary in compiler.binaries(missing, self.gpu.arch).items():
+                    self._functions[spec] = _load(spec, binary)
         return [self._functions[spec] for spec in specs]
 
 

@@ -14,9 +14,12 @@ LAYERS = [
     ["launch.profile", "launch.compile", "launch.bench"],
     ["launch.cli"],
     ["launch.profiling"],
+    ["launch.integrations"],
     ["launch.__init__", "launch.reference"],
+    ["launch.module", "launch.warming"],
     ["launch.layer", "launch.steps"],
     ["launch.collective"],
+    ["launch.ops"],
     ["launch.comm"],
     ["launch.tuning"],
     ["launch.runtime"],
@@ -68,5 +71,5 @@ def test_importing_loads_no_compiler_and_leaves_fork_safe():
 def test_released_names_stay():
     names = "Experts Router SortedRows Tactic Tile explain fused_experts fused_moe route workspace_size"
     steps = "grouped_gemm1 grouped_gemm2 shard_experts sort_by_expert"
-    collective = "Communicator ExpertOutputs Norm Normed allreduce Quantized quantize_experts"
+    collective = "Communicator ExpertOutputs Norm Normed allreduce Quantized quantize_experts MoeLayer"
     assert {*names.split(), *steps.split(), *collective.split()} <= set(launch.__all__)
