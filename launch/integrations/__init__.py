@@ -1,0 +1,1 @@
+"""The layer behind other libraries' interfaces. Importing a module here is what turns it on."""

@@ -1,0 +1,166 @@
+"""vLLM's `fused_experts`. Its enum and its config are read by their attributes, so vLLM is not needed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launch.experts import Experts
+from launch.integrations.blocks import check_blocks
+from launch.layer import run_layer
+from launch.planning.operand import expect_choice
+from launch.planning.weights import ExpertOptions
+from launch.quantized import Quantized
+from launch.runtime import driver
+from launch.runtime.dispatch import dry_run
+
+__all__ = ["as_experts", "fused_experts", "why_unsupported"]
+
+
+def _options(activation: str, gated: bool, layout: str = "gate_up", limit: float | None = None) -> Any:
+    return ExpertOptions(activation, gated, layout, limit, weight_on_input=False, quant=None)
+
+
+_PLAIN = ("silu", "gelu", "gelu_tanh", "relu2")
+_ACTIVATIONS: dict[str, ExpertOptions] = {
+    **{name: _options(name, True) for name in _PLAIN},
+    **{f"{name}_no_mul": _options(name, False) for name in _PLAIN},
+    "gelu_pytorch_tanh": _options("gelu_tanh", True),
+    "swigluoai": _options("swiglu_oai", True, "interleaved", 7.0),
+    "swigluoai_uninterleave": _options("swiglu_oai", True),
+}
+_OAI = {"gemm1_alpha": 1.702, "gemm1_beta": 1.0}
+_NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
+
+
+def _activation(activation: Any, config: Any) -> ExpertOptions:
+    name = getattr(activation, "value", activation)
+    expect_choice("activation", name, _ACTIVATIONS)
+    options, limit = _ACTIVATIONS[name], getattr(config, "gemm1_clamp_limit", None)
+    oai = options.activation == "swiglu_oai"
+    for field, constant in (_OAI if oai else _NOT_OAI).items():
+        value = getattr(config, field, None)
+        if value != constant and (value is not None or name == "swigluoai_uninterleave"):
+            raise ValueError(f"quant_config.{field}={value}; with {name!r} it must be {constant}")
+    if limit is None:
+        if name == "swigluoai_uninterleave":
+            raise ValueError(f"activation={name!r} needs quant_config.gemm1_clamp_limit")
+        return options
+    if not oai and name != "silu":
+        raise ValueError(f"quant_config.gemm1_clamp_limit={limit}, but {name!r} takes no limit")
+    return options._replace(limit=limit)
+
+
+def _format(config: Any, w1: Tensor, options: ExpertOptions) -> str | None:
+    inputs, weights = config.quant_dtype, config.weight_quant_dtype
+    if inputs is None and weights is None:
+        return None
+    if inputs != weights or weights not in (torch.float8_e4m3fn, torch.int8):
+        raise ValueError(
+            f"quant_config has {weights} weights and {inputs or 'unquantised'} activations; "
+            "both must be float8_e4m3fn, or both int8"
+        )
+    if config.w1_zp is not None or config.w2_zp is not None:
+        raise ValueError("quant_config has zero points; only symmetric formats are supported")
+    if weights == torch.int8:
+        if not (config.per_out_ch_quant and config.per_act_token_quant):
+            raise ValueError("INT8 needs a scale for each of the weights' channels, and for each token")
+        return "int8_channel"
+    if config.block_shape is None:
+        return "fp8_channel" if config.per_out_ch_quant else "fp8_tensor"
+    check_blocks(config.block_shape, w1, options.gated and options.layout != "interleaved")
+    return "fp8_block"
+
+
+def _scales(config: Any, quant: str) -> dict[str, Tensor | None]:
+    scales = {"w13_scale": config.w1_scale, "w2_scale": config.w2_scale}
+    if quant == "fp8_tensor":
+        scales = {name: s.flatten(1) if s is not None and s.dim() > 2 else s for name, s in scales.items()}
+    if quant in ("fp8_tensor", "fp8_channel"):  # vLLM finds the others' scales itself, whatever is given
+        scales.update(x_scale=config.a1_scale, h_scale=config.a2_scale)
+    return scales
+
+
+def _translate(
+    w1: Tensor,
+    w2: Tensor,
+    activation: Any,
+    on_input: bool,
+    global_num_experts: int,
+    expert_map: Tensor | None,
+    config: Any,
+) -> tuple[dict[str, Any], ExpertOptions]:
+    """Their arguments as the tensors and options of an `Experts`."""
+    if expert_map is not None and global_num_experts not in (-1, expert_map.shape[0]):
+        raise ValueError(f"global_num_experts={global_num_experts}, but expert_map has {len(expert_map)}")
+    tensors, options = {"w13": w1, "w2": w2, "expert_map": expert_map}, _activation(activation, config)
+    if on_input:
+        options = options._replace(weight_on_input=True)
+    if config is None:
+        return tensors, options
+    if on_input and config.w1_bias is not None:
+        raise ValueError(
+            "with apply_router_weight_on_input, vLLM also weights w1_bias, and the kernels do not"
+        )
+    tensors.update(b13=config.w1_bias, b2=config.w2_bias)
+    quant = _format(config, w1, options)
+    return (tensors | _scales(config, quant), options._replace(quant=quant)) if quant else (tensors, options)
+
+
+def fused_experts(
+    hidden_states: Tensor | Quantized,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: Any = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+    *,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Takes vLLM's arguments, in its order: the weights come before the ids.
+
+    Args:
+        activation: A `MoEActivation`, or its value.
+        quant_config: A `FusedMoEQuantConfig`.
+        out: Where to write. It may be `hidden_states`, as with SGLang's `inplace`.
+        workspace: Scratch of `launch.workspace_size(tokens, as_experts(...), top_k)` bytes.
+    """
+    tensors, options = _translate(
+        w1, w2, activation, apply_router_weight_on_input, global_num_experts, expert_map, quant_config
+    )
+    tensors.update(topk_ids=topk_ids, topk_weights=topk_weights, out=out, workspace=workspace)
+    return run_layer(hidden_states, tensors, options)
+
+
+def as_experts(
+    w1: Tensor,
+    w2: Tensor,
+    activation: Any = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+) -> Experts:
+    """The same weights, for `launch`'s own calls."""
+    tensors, options = _translate(
+        w1, w2, activation, apply_router_weight_on_input, global_num_experts, expert_map, quant_config
+    )
+    return Experts(**tensors, **options.keywords())
+
+
+def why_unsupported(*arguments: Any, **keywords: Any) -> str | None:
+    """Why `fused_experts` would refuse these arguments on the current GPU, or None if it would run.
+
+    Nothing is compiled or launched, and the tensors may be on the meta device.
+    """
+    try:
+        with dry_run(driver.current_gpu()):
+            fused_experts(*arguments, **keywords)
+    except (TypeError, ValueError, RuntimeError) as reason:
+        return str(reason)
+    return None
