@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from launch.runtime import compiler
+from launch.runtime.dispatch import H100
 from launch.tuning import selection, tables
 
 # Ranks that are streams must not queue behind one another. CUDA reads this when it starts.
@@ -18,6 +20,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="with no GPU, walk through the GPU tests and put every kernel they need into the cache",
     )
+
+
+@pytest.fixture(scope="session")
+def wanted_kernels():
+    specs = []
+    yield specs
+    compiler.binaries(specs, H100.arch)
 
 
 @pytest.fixture

@@ -3,16 +3,8 @@
 import pytest
 import torch
 
-from launch.runtime import compiler
-from launch.runtime.dispatch import H100, dry_run
+from launch.runtime.dispatch import dry_run
 from tests.gpu import support
-
-
-@pytest.fixture(scope="session")
-def wanted_kernels():
-    specs = []
-    yield specs
-    compiler.binaries(specs, H100.arch)
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +15,7 @@ def gpu(request, monkeypatch, wanted_kernels):
         with dry_run() as specs:
             yield
         wanted_kernels += specs
-    elif torch.cuda.is_available() and torch.cuda.get_device_capability() in [(9, 0), (10, 0)]:
+    elif support.has_gpu():
         with torch.device("cuda"):
             yield
         torch.cuda.empty_cache()  # other test processes may share the GPU

@@ -33,6 +33,10 @@ FAMILIES = [
 ]
 
 
+def has_gpu():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() in [(9, 0), (10, 0)]
+
+
 def stop_if_dry():
     if DRY:
         pytest.skip("its kernels are listed; the rest needs a GPU")

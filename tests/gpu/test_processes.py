@@ -5,15 +5,29 @@ Run as a module under torchrun, this is a rank.
 
 import json
 import os
+import re
 import socket
+import sys
 import warnings
 
 import pytest
 import torch
 from torch import distributed
 
-from launch import Communicator, Experts, Norm, Router, allreduce, fused_moe, reference, shard_experts
+from examples.tensor_parallel import HIDDEN, TOKENS, make_blocks
+from launch import (
+    Communicator,
+    Experts,
+    MoeLayer,
+    Norm,
+    Router,
+    allreduce,
+    fused_moe,
+    reference,
+    shard_experts,
+)
 from launch.comm import peers
+from launch.ops import calls
 from launch.profiling import kernels
 from launch.profiling.allreduce import torchrun_group
 from launch.runtime import compiler
@@ -45,6 +59,20 @@ def parallel_layers(comm):
             results.append(fused_moe(x, logits, experts, router, comm=comm, norm=norm, tactic=SMALL).out)
             assert_accurate(results[-1], reference.allreduce([exact], norm).out)
     return results
+
+
+def check_compiled(comm, device, **how):
+    share = shard_experts(make_experts(8, 256, 192, bias=torch.bfloat16), comm.rank, 2)
+    layer = MoeLayer(share, Router(3)).to(device)
+
+    def block(x, logits):
+        return layer(x, logits, comm=comm, norm=Norm(residual=x), tactic=SMALL).out
+
+    compiled = torch.compile(block, fullgraph=True, **how)
+    for _ in range(5):
+        inputs = torch.randn(64, 256).to(device, torch.bfloat16), torch.randn(64, 8).to(device)
+        assert_same(compiled(*inputs), block(*inputs))
+    return lambda: compiled(*inputs)
 
 
 def assert_ranks_agree(results):
@@ -86,6 +114,15 @@ def be_a_rank():
     assert_ranks_agree(results)
 
 
+def be_a_compiled_rank():
+    torch.manual_seed(0)
+    comm = Communicator(max_tokens=64, hidden=256)
+    replay = check_compiled(comm, "cuda", mode="reduce-overhead")
+    del calls.execute  # a replay does not come back to Python
+    assert replay().isfinite().all()
+    comm.check()
+
+
 @pytest.fixture
 def torchrun(monkeypatch):
     monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
@@ -105,6 +142,25 @@ def test_parallel_layers_equal_the_whole_with_and_without_peer_memory(torchrun):
             parallel_layers(comm)
     stop_if_dry()
     assert torchrun(2, __name__).count("is done") == 2
+
+
+def test_the_compiler_captures_a_sum_over_ranks(torchrun):
+    if support.DRY:
+        for comm in Communicator.local(2, max_tokens=64, hidden=256, device="cpu"):
+            check_compiled(comm, "cpu", backend="aot_eager")
+    stop_if_dry()
+    assert torchrun(2, __name__, "compiled").count("is done") == 2
+
+
+def test_the_tensor_parallel_example(torchrun):
+    if support.DRY:
+        for comm in Communicator.local(2, max_tokens=TOKENS, hidden=HIDDEN, device="meta"):
+            x = torch.empty(TOKENS, HIDDEN, dtype=torch.bfloat16, device="meta")
+            for block in make_blocks(comm, "meta"):
+                block.warm_up(x)
+    stop_if_dry()
+    (error,) = re.findall(r"differs from one GPU's by (\S+)", torchrun(2, "examples.tensor_parallel"))
+    assert 0 < float(error) < support.TOLERANCE[torch.bfloat16]
 
 
 def compile_for_the_commands(world):
@@ -134,5 +190,5 @@ def test_the_benchmark_times_nccl_and_separate_steps(torchrun):
 
 if __name__ == "__main__":
     with torchrun_group():
-        be_a_rank()
+        be_a_compiled_rank() if sys.argv[1:] else be_a_rank()
     os.write(1, b"a rank is done\n")

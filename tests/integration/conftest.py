@@ -1,0 +1,23 @@
+"""Each test runs on the GPU, and also on the host, where the reference stands in for the launches."""
+
+import pytest
+import torch
+
+from launch.ops import calls
+from launch.runtime import driver
+from launch.runtime.dispatch import H100
+from tests.gpu.support import has_gpu
+from tests.integration.stand_in import StandIn
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch, wanted_kernels):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    if request.param == "cpu":
+        listed = wanted_kernels if request.config.getoption("--precompile") else []
+        monkeypatch.setattr(calls, "execute", StandIn(listed))
+        monkeypatch.setattr(driver, "current_gpu", lambda: H100)
+    elif not has_gpu():
+        pytest.skip("needs a Hopper or Blackwell GPU")
+    return request.param

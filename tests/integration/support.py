@@ -1,0 +1,48 @@
+"""Everything is drawn on the host, so that both devices see the same numbers."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from launch import Experts, Router, quantize_experts
+from tests.gpu.support import make_experts
+
+COUNT, HIDDEN, TOP_K = 8, 256, 2
+
+
+def needs_gpu(device):
+    if device != "cuda":
+        pytest.skip("the rest needs a GPU")
+
+
+def randn(device, *shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
+
+
+def experts_on(device, quant=None, **options):
+    experts = make_experts(COUNT, HIDDEN, 128, **options)
+    experts = quantize_experts(experts, quant) if quant else experts
+    tensors = {name: tensor.to(device) for name, tensor in experts._tensors.items()}
+    return Experts(**tensors, **experts._options.keywords())
+
+
+def router_on(device):
+    return Router(TOP_K, scoring="sigmoid", bias=randn(device, COUNT, dtype=torch.float32), scale=2.5)
+
+
+def inputs_on(device, tokens):
+    return randn(device, tokens, HIDDEN), randn(device, tokens, COUNT, dtype=torch.float32)
+
+
+def choices_on(device, tokens, count=COUNT):
+    weights, ids = torch.randn(tokens, count).topk(TOP_K)
+    return ids.to(device), weights.softmax(-1).to(device)
+
+
+def assert_same_bits(actual, expected):
+    for ours, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        if wanted is None:
+            assert ours is None
+        else:
+            assert (ours.shape, ours.dtype) == (wanted.shape, wanted.dtype)
+            assert torch.equal(*(t.detach().contiguous().view(torch.uint8) for t in (ours, wanted)))

@@ -1,0 +1,54 @@
+"""Trained weights and real inputs, whose outputs span five orders of magnitude."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import GraniteMoeConfig
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
+
+import launch.integrations.transformers  # noqa: F401
+from launch import Experts, fused_experts, quantize_experts, reference
+from tests.gpu.support import HALVES, TOLERANCE
+from tests.integration.granite import SAMPLE
+from tests.integration.models import token_errors
+
+pytestmark = pytest.mark.skipif(not SAMPLE.exists(), reason="run `python -m tests.integration.granite` first")
+TOKENS = pytest.mark.parametrize("tokens", [1, 16, 512])
+
+
+def load(device, dtype, tokens):
+    """The weights, and that many tokens, with the one whose output is largest first."""
+    sample = {name: tensor.clone().to(device) for name, tensor in load_file(SAMPLE).items()}
+    weights = {name: sample[name].to(dtype) for name in ["gate_up_proj", "down_proj"]}
+    served = (sample["ids"] < 8).sum(1)
+    rows = served.argsort(descending=True, stable=True)[: min(tokens, int(served.count_nonzero()))]
+    return weights, (sample["x"][rows].to(dtype), sample["ids"][rows], sample["weights"][rows])
+
+
+@TOKENS
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_every_token_agrees_with_the_eager_experts(device, dtype, tokens, record_property):
+    weights, (x, ids, scores) = load(device, dtype, tokens)
+    config = GraniteMoeConfig(hidden_size=1024, intermediate_size=512, num_local_experts=8)
+    module = GraniteMoeExperts(config).requires_grad_(False)
+    module.load_state_dict(weights, assign=True)
+    config._experts_implementation = "cute_moe"
+    actual = module(x, ids, scores)
+
+    config._experts_implementation, held = "eager", ids < 8
+    exact = module.double()(x.double(), ids * held, scores.double() * held)
+    record_property(
+        "peak and worst error", [float(exact.abs().max()), float(token_errors(actual, exact).max())]
+    )
+    assert exact.abs().max() > 1e4
+    assert token_errors(actual, exact).max() < 2 * TOLERANCE[dtype]
+    assert token_errors(actual, exact).mean() < TOLERANCE[dtype]
+
+
+@TOKENS
+def test_block_fp8_agrees_with_the_reference(device, tokens, record_property):
+    weights, inputs = load(device, torch.bfloat16, tokens)
+    experts = quantize_experts(Experts(*weights.values()), "fp8_block")
+    errors = token_errors(fused_experts(*inputs, experts), reference.fused_experts(*inputs, experts))
+    record_property("mean and worst error", [float(errors.mean()), float(errors.max())])
+    assert errors.mean() < 1e-2
