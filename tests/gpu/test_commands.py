@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,12 +12,13 @@ from launch.profiling import benchmark, kernels, trials
 from launch.profiling.baseline import grouped_mm_experts
 from launch.runtime import compiler
 from launch.runtime.dispatch import H100, dry_run
-from launch.tuning import models, selection
+from launch.tuning import models, selection, tables
 from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.support import assert_near, check_layer, make_experts, make_inputs
 
 PRESET = "granite-3.1-1b-a400m"
+SHIPPED = Path(__file__).resolve().parents[2] / "profiles"
 
 
 def python(*arguments):
@@ -28,16 +30,18 @@ def python(*arguments):
 
 
 def test_a_profile_is_used_by_the_next_import(profiles):
-    model = models.resolve(PRESET)
+    model, layer = models.resolve(PRESET, tp=2), [PRESET, "--tp", "2"]
+    # The commands would merge a shipped table's buckets with the new ones.
+    assert model.shape not in {key.shape for path in SHIPPED.glob("*.json") for key in tables.read(path)}
     compiler.binaries(
         kernels.for_tactics(model, [support.DECODE, *(Tactic(gemm1=t, gemm2=t) for t in TILES)]), H100.arch
     )
     support.stop_if_dry()
-    printed = python("-m", "launch.profile", PRESET, "--buckets", "8,96")
+    printed = python("-m", "launch.profile", *layer, "--buckets", "8,96")
     (table,) = profiles.glob("*.json")
     assert str(table) in printed
 
-    results = json.loads(python("-m", "launch.bench", PRESET, "--tokens", "2,97", "--json"))["results"]
+    results = json.loads(python("-m", "launch.bench", *layer, "--tokens", "2,97", "--json"))["results"]
     selection.reload_tables()
     experts = model.make_experts("cuda")
     for result, (tokens, bucket) in zip(results, [(2, 8), (97, 96)], strict=True):
