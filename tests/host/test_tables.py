@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import multiprocessing
@@ -154,6 +155,13 @@ def test_a_table_of_format_1_with_decode_tactics_opens_whole():
     assert key.shape == models.resolve("qwen3-30b-a3b", quant="fp8_block").shape
     assert [tokens for tokens in BUCKETS if buckets[tokens].tactic.decode] == [1, 2, 4]
     assert buckets[16384].tactic.gemm1 == Tile(tokens=128, channels=256, schedule="tokenwise")
+
+
+def test_a_table_of_format_1_that_names_mainloops_opens_whole():
+    path = SAMPLES / "format-1-mainloop.json"
+    (table,) = json.loads(path.read_text())["tables"]
+    (buckets,) = tables.read(path).values()
+    assert [{"tokens": n, **dataclasses.asdict(entry)} for n, entry in buckets.items()] == table["buckets"]
 
 
 def test_an_allreduce_table_of_format_1_opens_whole():
