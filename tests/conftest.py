@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -27,6 +28,13 @@ def wanted_kernels():
     specs = []
     yield specs
     compiler.binaries(specs, H100.arch)
+
+
+@pytest.fixture
+def shipped():
+    """The key and the buckets of each table in `profiles/`."""
+    paths = Path(__file__).resolve().parents[1].glob("profiles/*.json")
+    return [table for path in paths for table in tables.read(path).items()]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +11,12 @@ from launch.profiling import benchmark, kernels, trials
 from launch.profiling.baseline import grouped_mm_experts
 from launch.runtime import compiler
 from launch.runtime.dispatch import H100, dry_run
-from launch.tuning import models, selection, tables
+from launch.tuning import models, selection
 from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.support import assert_near, check_layer, make_experts, make_inputs
 
 PRESET = "granite-3.1-1b-a400m"
-SHIPPED = Path(__file__).resolve().parents[2] / "profiles"
 
 
 def python(*arguments):
@@ -29,10 +27,10 @@ def python(*arguments):
     return result.stdout
 
 
-def test_a_profile_is_used_by_the_next_import(profiles):
+def test_a_profile_is_used_by_the_next_import(profiles, shipped):
     model, layer = models.resolve(PRESET, tp=2), [PRESET, "--tp", "2"]
     # The commands would merge a shipped table's buckets with the new ones.
-    assert model.shape not in {key.shape for path in SHIPPED.glob("*.json") for key in tables.read(path)}
+    assert model.shape not in {key.shape for key, _ in shipped}
     compiler.binaries(
         kernels.for_tactics(model, [support.DECODE, *(Tactic(gemm1=t, gemm2=t) for t in TILES)]), H100.arch
     )

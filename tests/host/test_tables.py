@@ -173,8 +173,7 @@ def test_an_allreduce_table_of_format_1_opens_whole():
     }
 
 
-def test_every_preset_has_a_whole_shipped_table_and_blackwell_has_none():
-    shipped = [t for path in (CHECKOUT / "profiles").glob("*.json") for t in tables.read(path).items()]
+def test_every_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):
     assert {(key.gpu.arch, tuple(buckets)) for key, buckets in shipped} == {("sm_90a", BUCKETS)}
     for name in models.PRESETS:
         layers = itertools.product([1, 2, 4, 8, 16], [None, "fp8_block"])
