@@ -26,7 +26,7 @@ def zero_sums(dtype: str) -> Sequence[Any]:
     return [Int32(0) if dtype == "int8" else Float32(0.0)] * 4
 
 
-def _halves(codes: Int32) -> Vector:
+def widen_word(codes: Int32) -> Vector:
     """Four FP8 codes as two pairs of fp16."""
     return ptx(
         "{ .reg .b16 low, high; mov.b32 {low, high}, in0;"
@@ -38,14 +38,14 @@ def _halves(codes: Int32) -> Vector:
 def widen_codes(fragments: Vector) -> list[Vector]:
     """16 rows of FP8 as two such sets in fp16. K is shuffled, so the other operand must be widened too."""
     pairs = zip(fragments[::2], fragments[1::2], strict=True)
-    return [[word for words in zip(*map(_halves, pair), strict=True) for word in words] for pair in pairs]
+    return [[word for words in zip(*map(widen_word, pair), strict=True) for word in words] for pair in pairs]
 
 
 def multiply(dtype: str, a: Vector, b: Vector, sums: Sequence[Any]) -> Sequence[Any]:
     """Adds 16 rows times 8. A lane has rows `lane // 4` and 8 more, each of two adjacent columns."""
     if dtype == "e4m3":  # PTX's own form is made of these too, with more additions
         for rows, codes in zip(widen_codes(a), b, strict=True):
-            sums = multiply("float16", rows, _halves(codes), sums)
+            sums = multiply("float16", rows, widen_word(codes), sums)
         return sums
     return ptx(
         f"mma.sync.aligned.{_KINDS[dtype]} {{out0, out1, out2, out3}},"

@@ -155,6 +155,8 @@ def test_wgmma(hopper, spec):
 @pytest.mark.parametrize("spec", MMA, ids=name_of)
 def test_mma(hopper, blackwell, spec):
     products = spec.slices * spec.mmas * spec.mma_width // 8 * (8 if spec.operand_dtype == "e4m3" else 4)
+    if spec.tile.tokens == 16:  # it has a second loop, of half the width
+        products += products // 2
     for listing in filter(None, [hopper.get(spec), blackwell[spec]]):
         assert gemm_opcodes(spec, listing)["IMMA" if spec.operand_dtype == "int8" else "HMMA"] == products
 

@@ -21,26 +21,36 @@ from cute_kernels.primitives.warp import warp_index
 from cute_kernels.specs.gemm import SLICE_BYTES
 from cute_kernels.specs.tile import MMA_ROWS
 
-_STRIP = 16
+_OCTET, _STRIP = 8, 16
 Held = dict[int, list[Vector]]  # the warp's strips, by their column of `sums`
 
 
 class _Mainloop(Invariant):
-    def __init__(self, c: Context, group: Int32) -> None:
+    def __init__(self, c: Context, group: Int32, octets: int) -> None:
+        """`octets` are those of a passing strip that can matter."""
         spec, lane = c.spec, cute.arch.lane_idx()
-        self.c, self.spec = c, spec
+        self.c, self.spec, self.octets = c, spec, octets
         self.group = group if spec.sharers > 1 else Int32(0)
         self.widens = spec.operand_dtype == "e4m3"
         self.dtype = "float16" if self.widens else spec.operand_dtype
         self.width, self.mmas = (spec.tile.channels, 1) if spec.tokenwise else (spec.tile.tokens, spec.mmas)
         self.first_row = self.group * (self.mmas * MMA_ROWS) + (warp_index() & 3) * _STRIP
-        self.lane_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
+        self.strip_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
+        self.octet_byte = (lane & 7) * SLICE_BYTES + 16 * ((lane >> 3) ^ (lane & 7))
+        # An MMA waits for the one before it. A warp with few sums takes even and odd steps of K apart.
+        self.chains = 2 if self.width * self.mmas == _STRIP else 1
 
-    def _load(self, slice_: Int32, row: Int32 | int) -> Iterator[Vector]:
-        """A strip, as the fragments of each MMA along K."""
+    def _load_strip(self, slice_: Int32, row: Int32 | int) -> Iterator[Vector]:
+        """The first operand of each MMA along K."""
         for k in range(0, SLICE_BYTES, mma.MMA_BYTES):
-            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.lane_byte ^ k))
+            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.strip_byte ^ k))
             yield from mma.widen_codes(loaded) if self.widens else [loaded]
+
+    def _load_octet(self, slice_: Int32, row: int) -> Iterator[Vector]:
+        """The second operand of each MMA along K."""
+        for k in range(0, SLICE_BYTES, 2 * mma.MMA_BYTES):
+            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.octet_byte ^ k))
+            yield from map(mma.widen_word, loaded) if self.widens else [loaded[:2], loaded[2:]]
 
     def _factors(self, stage: Int32, index: int, mmas: list[int], strip: range) -> list[list[Float32]]:
         if self.spec.tokenwise:
@@ -50,20 +60,24 @@ class _Mainloop(Invariant):
     def _add_strip(
         self, sums: cute.Tensor, held: Held, passing: Int32, first: int, stage: Int32, index: int
     ) -> None:
-        scaled = self.spec.block_scaled
-        places = {m: [(m * self.width + first) // 2 + i for i in range(_STRIP // 2)] for m in held}
-        parts = {m: [Float32(0.0) if scaled else sums[place] for place in places[m]] for m in held}
-        for k, b in enumerate(self._load(passing, first)):
-            for (m, part), octet in itertools.product(parts.items(), range(2)):
-                own = slice(4 * octet, 4 * octet + 4)
-                part[own] = mma.multiply(self.dtype, held[m][k], b[octet::2], part[own])
+        scaled, zeros = self.spec.block_scaled, mma.zero_sums(self.dtype)
+        starts = {(m, o): (m * self.width + first) // 2 + 4 * o for m in held for o in range(self.octets)}
+        so_far = {key: [sums[start + i] for i in range(4)] for key, start in starts.items()}
+        parts = {key: [zeros if scaled else so_far[key]] + [zeros] * (self.chains - 1) for key in starts}
+        octets = [self._load_octet(passing, first + _OCTET * o) for o in range(self.octets)]
+        for k, b in enumerate(zip(*octets, strict=True)):
+            for (m, o), chains in parts.items():
+                chains[k % self.chains] = mma.multiply(self.dtype, held[m][k], b[o], chains[k % self.chains])
         factors = self._factors(stage, index, [*held], range(first, first + _STRIP)) if scaled else []
-        for n, (m, part) in enumerate(parts.items()):
-            for i, place in enumerate(places[m]):
-                sums[place] = multiply_add(part[i], factors[n][i], sums[place]) if scaled else part[i]
+        for (m, o), start in starts.items():
+            for i, (part, *others) in enumerate(zip(*parts[m, o], strict=True)):
+                total = sum(others, part)
+                if scaled:
+                    total = multiply_add(total, factors[m - min(held)][4 * o + i], so_far[m, o][i])
+                sums[start + i] = total
 
     def _hold(self, slice_: Int32, mmas: range) -> Held:
-        return {m: list(self._load(slice_, self.first_row + m * MMA_ROWS)) for m in mmas}
+        return {m: list(self._load_strip(slice_, self.first_row + m * MMA_ROWS)) for m in mmas}
 
     @cute.jit
     def _pass_strips(self, sums: cute.Tensor, rows: Int32, stage: Int32, index: int, mmas: range) -> None:
@@ -87,12 +101,23 @@ class _Mainloop(Invariant):
 
 
 @cute.jit
-def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
-    mainloop = _Mainloop(c, group)
-    sums.fill(sums.element_type(0))
+def _add_stages(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position, octets: int) -> None:
+    mainloop = _Mainloop(c, group, octets)
     for _ in cutlass.range(c.steps, unroll=1):
         c.ring.wait_full(at)
         mainloop.add_stage(sums, rows, at.stage)
         arrive(c.ring.empty(at))
         at = c.ring.next(at)
+
+
+@cute.jit
+def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
+    """Reads of shared memory limit the narrowest tile, so it has a second loop for 8 tokens or fewer."""
+    sums.fill(sums.element_type(0))
+    if cutlass.const_expr(c.spec.tile.tokens > _STRIP):  # noqa: SIM114
+        _add_stages(c, group, sums, rows, at, 2)
+    elif rows > _OCTET:
+        _add_stages(c, group, sums, rows, at, 2)
+    else:
+        _add_stages(c, group, sums, rows, at, 1)
     c.hand_over(group)
