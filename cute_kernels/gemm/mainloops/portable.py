@@ -37,8 +37,6 @@ class _Mainloop(Invariant):
         self.first_row = self.group * (self.mmas * MMA_ROWS) + (warp_index() & 3) * _STRIP
         self.strip_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
         self.octet_byte = (lane & 7) * SLICE_BYTES + 16 * ((lane >> 3) ^ (lane & 7))
-        # An MMA waits for the one before it. A warp with few sums takes even and odd steps of K apart.
-        self.chains = 2 if self.width * self.mmas == _STRIP else 1
 
     def _load_strip(self, slice_: Int32, row: Int32 | int) -> Iterator[Vector]:
         """The first operand of each MMA along K."""
@@ -60,21 +58,18 @@ class _Mainloop(Invariant):
     def _add_strip(
         self, sums: cute.Tensor, held: Held, passing: Int32, first: int, stage: Int32, index: int
     ) -> None:
-        scaled, zeros = self.spec.block_scaled, mma.zero_sums(self.dtype)
-        starts = {(m, o): (m * self.width + first) // 2 + 4 * o for m in held for o in range(self.octets)}
-        so_far = {key: [sums[start + i] for i in range(4)] for key, start in starts.items()}
-        parts = {key: [zeros if scaled else so_far[key]] + [zeros] * (self.chains - 1) for key in starts}
-        octets = [self._load_octet(passing, first + _OCTET * o) for o in range(self.octets)]
+        scaled = self.spec.block_scaled
+        places = {m: [(m * self.width + first) // 2 + i for i in range(4 * self.octets)] for m in held}
+        parts = {m: [Float32(0.0) if scaled else sums[place] for place in places[m]] for m in held}
+        octets = [self._load_octet(passing, first + _OCTET * octet) for octet in range(self.octets)]
         for k, b in enumerate(zip(*octets, strict=True)):
-            for (m, o), chains in parts.items():
-                chains[k % self.chains] = mma.multiply(self.dtype, held[m][k], b[o], chains[k % self.chains])
+            for (m, part), octet in itertools.product(parts.items(), range(self.octets)):
+                own = slice(4 * octet, 4 * octet + 4)
+                part[own] = mma.multiply(self.dtype, held[m][k], b[octet], part[own])
         factors = self._factors(stage, index, [*held], range(first, first + _STRIP)) if scaled else []
-        for (m, o), start in starts.items():
-            for i, (part, *others) in enumerate(zip(*parts[m, o], strict=True)):
-                total = sum(others, part)
-                if scaled:
-                    total = multiply_add(total, factors[m - min(held)][4 * o + i], so_far[m, o][i])
-                sums[start + i] = total
+        for n, (m, part) in enumerate(parts.items()):
+            for i, place in enumerate(places[m]):
+                sums[place] = multiply_add(part[i], factors[n][i], sums[place]) if scaled else part[i]
 
     def _hold(self, slice_: Int32, mmas: range) -> Held:
         return {m: list(self._load_strip(slice_, self.first_row + m * MMA_ROWS)) for m in mmas}
