@@ -14,6 +14,7 @@ from tests.integration.stand_in import StandIn
 def device(request, monkeypatch, wanted_kernels):
     torch.manual_seed(0)
     torch.compiler.reset()
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # or transformers 5.27 downloads kernels for other layers
     if request.param == "cpu":
         listed = wanted_kernels if request.config.getoption("--precompile") else []
         monkeypatch.setattr(calls, "execute", StandIn(listed))
