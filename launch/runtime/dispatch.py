@@ -13,6 +13,7 @@ from launch.planning.operand import Operands, describe, to_operands
 from launch.planning.plan import WORKSPACE, Plan
 from launch.planning.tactic import Gpu
 from launch.runtime import driver
+from launch.runtime.allocator import Allocator
 from launch.runtime.program import Program
 
 Planner = Callable[..., Plan]
@@ -26,8 +27,7 @@ class _DryRun(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    allocations: list[tuple[str, tuple[int, ...], torch.dtype]]
-    device: torch.device
+    allocator: Allocator
     workspace_bytes: int  # used of the caller's
     launch: Callable[[dict[str, int]], None]
 
@@ -85,15 +85,13 @@ def _prepare(planner: Planner, signature: tuple[Any, ...], options: tuple[Hashab
     _check_given_outputs(plan, operands)
     device = next(iter(operands.values())).device
     launches = [launch for launch in plan.launches if launch.blocks > 0]
-    allocations = [(name, *tensor) for name, tensor in plan.tensors.items() if name not in operands]
+    allocator = Allocator({name: form for name, form in plan.tensors.items() if name not in operands}, device)
     workspace_bytes = plan.scratch_bytes() if WORKSPACE in operands else 0
     if state := _dry_run.get():
         state.specs.extend(launch.spec for launch in launches)
     if state or not launches:
-        return _Prepared(allocations, device, workspace_bytes, lambda addresses: None)
-    return _Prepared(
-        allocations, device, workspace_bytes, Program(driver.device(device.index), launches).launch
-    )
+        return _Prepared(allocator, workspace_bytes, lambda addresses: None)
+    return _Prepared(allocator, workspace_bytes, Program(driver.device(device.index), launches).launch)
 
 
 _prepare_once = functools.lru_cache(maxsize=4096)(_prepare)
@@ -111,13 +109,10 @@ def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> di
     """Runs `planner`'s plan, and returns `tensors` with those that it allocated."""
     signature, addresses = describe(tensors)
     prepare = _prepare_once if _dry_run.get() is None else _prepare
-    allocations, device, workspace_bytes, launch = prepare(planner, signature, options)
+    allocator, workspace_bytes, launch = prepare(planner, signature, options)
     if workspace_bytes:
         _check_workspace_apart(addresses, workspace_bytes)
-    # Torch's allocator keeps scratch apart between streams, and alive for as long as a graph is.
-    for name, shape, dtype in allocations:
-        tensor = tensors[name] = torch.empty(size=shape, dtype=dtype, device=device)
-        addresses[name] = tensor.data_ptr()
+    allocator.add_to(tensors, addresses)
     launch(addresses)
     return tensors
 

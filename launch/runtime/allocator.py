@@ -1,0 +1,27 @@
+"""Allocates a call's results and scratch.
+
+Torch's allocator keeps scratch apart between streams, and alive for as long as a graph is.
+"""
+
+import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+
+from launch.planning.plan import Outputs
+
+
+class Allocator:
+    def __init__(self, wanted: Outputs, device: torch.device) -> None:
+        self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        self._wanted = [
+            (name, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+            for name, (shape, dtype) in wanted.items()
+        ]
+
+    def add_to(self, tensors: dict[str, torch.Tensor], addresses: dict[str, int]) -> None:
+        is_current = self._gpu is not None and self._gpu == torch._C._cuda_getDevice()
+        for name, shape, strides, dtype in self._wanted:
+            if is_current:  # as Inductor does: it takes half the time, but has no device argument
+                tensor = _empty_strided_cuda(shape, strides, dtype)
+            else:
+                tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            tensors[name], addresses[name] = tensor, tensor.data_ptr()
