@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.primitives import mma
+from cute_kernels.primitives import mma, target
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector
 from cute_kernels.primitives.pipeline import Position, arrive
@@ -90,7 +90,9 @@ class _Mainloop(Invariant):
         if self.spec.tokenwise:
             rows = self.c.p.columns * (1 + self.spec.gated)
         # Half an SM lacks the registers for two 8-bit strips, widened or beside their scales.
-        together = 1 if self.spec.quant and self.spec.blocks_per_sm > 1 else self.mmas
+        # Blackwell's assembler also spills two 16-bit ones, beside the sums of 64 tokens.
+        crowded = self.spec.quant or (self.width >= 64 and target.is_blackwell())
+        together = 1 if crowded and self.spec.blocks_per_sm > 1 else self.mmas
         for index, first in itertools.product(range(self.spec.slices), range(0, self.mmas, together)):
             self._pass_strips(sums, rows, stage, index, range(first, first + together))
 
