@@ -33,10 +33,11 @@ def _mainloop(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Posi
         (wgmma if c.spec.tile.mainloop == "wgmma" else portable).run(c, group, sums, rows, at)
 
 
-def _zero_sums(spec: GemmSpec) -> cute.Tensor:
+def _make_sums(spec: GemmSpec) -> cute.Tensor:
     dtype = Int32 if spec.operand_dtype == "int8" else Float32
     sums = cute.make_rmem_tensor((spec.mma_width // 2, spec.mmas), dtype)
-    sums.fill(dtype(0))
+    if spec.tile.mainloop == "wgmma":  # the others clear them for every tile
+        sums.fill(dtype(0))
     return sums
 
 
@@ -74,7 +75,7 @@ def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
         cute.arch.setmaxregister_increase(spec.mma_registers)
     cute.arch.griddepcontrol_wait()
     epilogue = _epilogue(c, out, group, thread)
-    sums, at, slot, held = _zero_sums(spec), pipeline.start(), pipeline.start(), pipeline.start()
+    sums, at, slot, held = _make_sums(spec), pipeline.start(), pipeline.start(), pipeline.start()
     if cutlass.const_expr(turns > 1):
         at, slot = c.ring.skip(at, group * c.steps), c.queue.skip(slot, group)
         if group == 1:
@@ -87,7 +88,7 @@ def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
         at, slot = c.ring.skip(at, turns * c.steps), c.queue.skip(slot, turns)
         work = c.queue.take(slot)
     if cutlass.const_expr(spec.scatter and not spec.adds):
-        zero_skipped_rows(c, 4 * group + (thread >> 5), 4 * spec.consumers)
+        zero_skipped_rows(c, warp_index() - 4, 4 * spec.consumers)
     if cutlass.const_expr(spec.stores_boxes):
         tma.wait_until_stored()
 

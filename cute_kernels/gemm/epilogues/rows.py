@@ -29,5 +29,7 @@ def zero_skipped_rows(c: Context, warp: Int32, warps: int) -> None:
     p, block, blocks = c.p, cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
     for row in range(c.scheduler.served_rows() + block * warps + warp, p.rows, blocks * warps):
         token = token_of(c, row)
-        for column in cutlass.range(cute.arch.lane_idx() * VECTOR, p.columns, 32 * VECTOR, unroll=1):
-            memory.store_vector(address_of(c, token, 2 * column), [Int32(0)] * 4)
+        # All lanes loop alike. A loop that they leave apart makes the portable mainloop spill.
+        for first in cutlass.range(0, p.columns, 32 * VECTOR, unroll=1):
+            column = first + cute.arch.lane_idx() * VECTOR
+            memory.store_vector(address_of(c, token, 2 * column), [Int32(0)] * 4, column < p.columns)

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.primitives import mma, target
+from cute_kernels.primitives import mma
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector
 from cute_kernels.primitives.pipeline import Position, arrive
@@ -90,9 +90,7 @@ class _Mainloop(Invariant):
         if self.spec.tokenwise:
             rows = self.c.p.columns * (1 + self.spec.gated)
         # Half an SM lacks the registers for two 8-bit strips, widened or beside their scales.
-        # Blackwell's assembler also spills two 16-bit ones, beside the sums of 64 tokens.
-        crowded = self.spec.quant or (self.width >= 64 and target.is_blackwell())
-        together = 1 if crowded and self.spec.blocks_per_sm > 1 else self.mmas
+        together = 1 if self.spec.quant and self.spec.blocks_per_sm > 1 else self.mmas
         for index, first in itertools.product(range(self.spec.slices), range(0, self.mmas, together)):
             self._pass_strips(sums, rows, stage, index, range(first, first + together))
 
@@ -110,7 +108,9 @@ def _add_stages(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Po
 @cute.jit
 def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
     """Reads of shared memory limit the narrowest tile, so it has a second loop for 8 tokens or fewer."""
-    sums.fill(sums.element_type(0))
+    # After a `fill`, sm100 would keep the sums in pairs, and copy them in and out of every MMA.
+    for i in cutlass.range_constexpr(cute.size(sums)):
+        sums[i] = sums.element_type(0)
     if cutlass.const_expr(c.spec.tile.tokens > _STRIP):  # noqa: SIM114
         _add_stages(c, group, sums, rows, at, 2)
     elif rows > _OCTET:
