@@ -47,10 +47,10 @@ FP8_TILES = (
     Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
-# The same two for `mma.sync`, which needs more warps at work and gains nothing from taking turns.
+# The same two for `mma.sync`, which needs more warps at work: only the narrowest gains from taking turns.
 PORTABLE_TILES = (
     Tile(tokens=16, channels=64, depth=128),
-    Tile(tokens=16, channels=128),
+    Tile(tokens=16, channels=128, schedule="pingpong"),
     Tile(tokens=64, channels=128, blocks_per_sm=2),
     Tile(tokens=128, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),

@@ -1,5 +1,6 @@
 """The grouped GEMM compiles with each mainloop, to the intended instructions and without spills."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -106,7 +107,10 @@ MMA = using(
     "mma",
     [
         *(make(tile) for tile in PORTABLE_TILES for make in (gemm1, gemm2)),
+        *(gemm2(tile, scatter=True) for tile in TIGHTEST),
+        *(gemm2(tile, scatter=True, adds=True, bias_dtype="bfloat16") for tile in TIGHTEST),
         *(spec for tile in [*PORTABLE_FP8_TILES, TOKENWISE] for spec in by_blocks(tile)),
+        gemm2(PORTABLE_FP8_TILES[-1], quant=BLOCK_FP8, scatter=True),
         *in_every_format(PORTABLE_FP8_TILES[-1]),
     ],
 )
@@ -159,6 +163,14 @@ def test_mma(hopper, blackwell, spec):
         products += products // 2
     for listing in filter(None, [hopper.get(spec), blackwell[spec]]):
         assert gemm_opcodes(spec, listing)["IMMA" if spec.operand_dtype == "int8" else "HMMA"] == products
+
+
+@pytest.mark.parametrize(
+    "spec", [spec for spec in MMA if not spec.quant and spec.tile.tokens > 16], ids=name_of
+)
+def test_mma_adds_to_its_sums_where_they_are(blackwell, spec):
+    text = blackwell[spec].text
+    assert not re.findall(r"MOV\S* R\d+, (?:RZ, RZ, )?R\d+", text[text.index("HMMA") : text.rindex("HMMA")])
 
 
 @pytest.mark.parametrize("spec", TCGEN05, ids=name_of)
