@@ -8,6 +8,7 @@ import torch
 
 from cute_kernels.specs.tile import MAINLOOPS
 from launch import Experts, Tactic, Tile, fused_experts, reference, workspace_size
+from launch.tuning.space import PORTABLE_TILES, TILES
 
 DRY = False  # the tests are only listing their kernels: results hold nothing to compare
 HALVES = [torch.bfloat16, torch.float16]
@@ -22,6 +23,7 @@ def both(**tile):
     return Tactic(gemm1=Tile(**tile), gemm2=Tile(**tile))
 
 
+CANDIDATES = list(dict.fromkeys([*TILES, *PORTABLE_TILES]))  # 16-bit, of either default mainloop
 SMALL = both(tokens=16, channels=64)
 DECODE = dataclasses.replace(SMALL, decode=True)
 TOKENWISE = both(tokens=128, channels=256, schedule="tokenwise")

@@ -9,6 +9,7 @@ import launch
 from launch import Experts, Tactic, Tile, fused_experts, reference, shard_experts
 from launch.tuning.space import TILES
 from tests.gpu.support import (
+    CANDIDATES,
     FAMILIES,
     HALVES,
     SMALL,
@@ -49,7 +50,7 @@ def ids_with_loads(loads):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("tile", [*TILES, *EXTREME_TILES], ids=str)
+@pytest.mark.parametrize("tile", [*CANDIDATES, *EXTREME_TILES], ids=str)
 def test_every_tile_at_every_width(tile, dtype):
     """More tiles than blocks, a ragged K and N, and experts that fill each width and overflow it."""
     loads = [0, 1, *range(15, 290, 15), 16, 128, 256, 0, 1111]
@@ -59,7 +60,7 @@ def test_every_tile_at_every_width(tile, dtype):
     check_layer(x, ids, torch.rand(ids.shape), experts, Tactic(gemm1=tile, gemm2=tile))
 
 
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("tile", CANDIDATES, ids=str)
 def test_every_tile_at_top_1(tile):
     experts = make_experts(5, 264, 72)
     ids = ids_with_loads([3, 0, 700, 129, 33, 40])[:, None]  # the last 40 go to no expert

@@ -12,10 +12,9 @@ import torch
 import launch
 from cute_kernels.specs.comm import QUANTS, STRATEGIES
 from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
-from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.formats import quantized_experts, uneven_inputs
-from tests.gpu.support import DECODE, FAMILIES, make_experts, make_inputs
+from tests.gpu.support import CANDIDATES, DECODE, FAMILIES, make_experts, make_inputs
 from tests.gpu.test_norm import scale_for
 
 
@@ -60,7 +59,7 @@ def run_formats():
 
 def run_tiles():
     experts = make_experts(5, 136, 88)
-    for tokens, top_k, tile in itertools.product([1, 33, 65, 129], [1, 3], TILES):
+    for tokens, top_k, tile in itertools.product([1, 33, 65, 129], [1, 3], CANDIDATES):
         run_steps(tokens, top_k, experts, Tactic(gemm1=tile, gemm2=tile))
 
 

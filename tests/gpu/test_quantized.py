@@ -10,10 +10,10 @@ import torch
 import launch
 from launch import Experts, Norm, Quantized, Router, allreduce, fused_experts, fused_moe, reference
 from launch.reference.formats import encode
-from launch.tuning.space import FP8_TILES, TILES
+from launch.tuning.space import FP8_TILES
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
-from tests.gpu.support import FAMILIES, HALVES, SMALL, TOKENWISE, assert_same, both, run_poisoned
+from tests.gpu.support import CANDIDATES, FAMILIES, HALVES, SMALL, TOKENWISE, assert_same, both, run_poisoned
 from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_streams import check_waits_for
 
@@ -64,7 +64,7 @@ def test_every_format(variant, dtype, outliers):
     ("tile", "variant"),
     [
         *itertools.product(FP8_TILES, ["fp8_block", "fp8_tensor static"]),
-        *itertools.product(TILES, ["int8_channel"]),
+        *itertools.product(CANDIDATES, ["int8_channel"]),
     ],
     ids=str,
 )
