@@ -18,8 +18,11 @@ def _placeholder_map(address: Int64) -> Any:
     return dsl_cuda.create_tensor_map_tiled(address, BFloat16, [64, 64], [8], [64, 64], swizzle=swizzle)
 
 
-def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
-    """Returns the cubin, its kernel's symbol and the DSL's version. The DSL writes into `scratch`."""
+def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str, int]:
+    """Returns the cubin, its kernel's symbol, the DSL's version and that of the CUDA that it builds for.
+
+    The DSL writes into `scratch`.
+    """
     target.ARCH.set(arch)
     kernel = pkgutil.resolve_name(spec.entry)
 
@@ -42,4 +45,4 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str]:
     params = make_params(spec.params, lambda code: _SCALARS[code](0))
     compiled = cute.compile(host, Int32(1), Int32(1), Int64(0), params, options=options)
     (symbol,) = compiled.kernel_info
-    return compiled.__cubin__, symbol, cutlass.__version__
+    return compiled.__cubin__, symbol, cutlass.__version__, cutlass.CUDA_VERSION.major

@@ -60,12 +60,12 @@ def main() -> None:
         expected = whole(x, residual).out.float()
         error = (result.out - expected).norm() / expected.norm()
         print(f"Over {comm.world_size} ranks, the output differs from one GPU's by {error:.1e}")
-    distributed.barrier()
+    distributed.monitored_barrier()  # no rank frees memory that another is still using
 
 
 if __name__ == "__main__":
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    # NCCL starts only if the GPUs cannot share memory, so this also runs with all ranks on one GPU.
+    distributed.init_process_group("cpu:gloo,cuda:nccl")
     main()
     distributed.destroy_process_group()

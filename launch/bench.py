@@ -1,6 +1,7 @@
 """`python -m launch.bench`."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import torch
 import typer
 
 from launch import cli
-from launch.profiling import allreduce, benchmark, plot, timer
+from launch.profiling import allreduce, benchmark, contention, plot, timer
 from launch.runtime import driver
 from launch.tuning.models import Model
 
@@ -92,6 +93,8 @@ def main(
         for count in counts:
             rows.append(benchmark.measure(model, count, not uniform, ceilings, not nondeterministic))
             progress("Timing", len(rows), len(counts))
+    if disturbance := contention.disturbance(contention.bandwidth_share()):
+        warnings.warn(disturbance, stacklevel=1)
 
     routing = "uniform" if uniform else "skewed"
     setting_text = f"{routing} routing, {'deterministic=False, ' * nondeterministic}on {gpu.name}"

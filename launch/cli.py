@@ -44,6 +44,8 @@ _MODEL_OPTIONS = {
 _ALLREDUCE_HELP = "Under torchrun: the allreduce at the model's hidden size, in place of the layer."
 Allreduce = Annotated[bool, typer.Option("--allreduce", help=_ALLREDUCE_HELP)]
 
+_PROGRESS_LINES = 20  # of one phase, at most
+
 errors = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
@@ -92,8 +94,17 @@ def _cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
+def _print_progress(phase: str, done: int, total: int) -> None:
+    if done * _PROGRESS_LINES // total > (done - 1) * _PROGRESS_LINES // total:
+        errors.print(f"{phase} {done}/{total}")
+
+
 @contextmanager
 def progress_bars(shown: bool = True) -> Iterator[Progress]:
+    """Yields the function that reports progress: as bars on a terminal, and as lines in a log."""
+    if shown and not errors.is_interactive:
+        yield _print_progress
+        return
     columns = [TextColumn("{task.description:10}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()]
     tasks: dict[str, TaskID] = {}
     with Bars(*columns, console=errors, disable=not shown) as bars:

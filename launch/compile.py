@@ -9,20 +9,20 @@ from launch.planning.operand import expect_choice
 from launch.planning.tactic import Gpu, Tactic
 from launch.profiling import kernels
 from launch.runtime import cache, compiler
-from launch.runtime.dispatch import B200, H100
+from launch.runtime.dispatch import B200, B300, H100
 from launch.tuning import tables
 from launch.tuning.models import Model
 from launch.tuning.space import TCGEN05_TILES, tiles_for
 
 __all__: list[str] = []
-_GPUS = {"sm90": H100, "sm100": B200}
+_GPUS = {"sm90": H100, "sm100": B200, "sm103": B300}
 _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a weighted norm."
 _ADDS_HELP = "Also the kernels of deterministic=False."
 
 
 def _tactics(model: Model, gpu: Gpu) -> list[Tactic]:
     """All that the cost model or the profiler can pick, or a table names, on GPUs of this architecture."""
-    tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05
+    tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05(model.shape.format)
     tactics = [Tactic(gemm1=tile, gemm2=tile) for tile in tiles]
     for key, buckets in tables.read_all().items():
         if (key.shape, key.gpu.arch) == (model.shape, gpu.arch):
@@ -33,7 +33,7 @@ def _tactics(model: Model, gpu: Gpu) -> list[Tactic]:
 @cli.with_model_options
 def main(
     model: Model,
-    arch: Annotated[str, typer.Option(help="sm90 or sm100.")] = "sm90",
+    arch: Annotated[str, typer.Option(help="sm90, sm100 or sm103.")] = "sm90",
     presorted: Annotated[bool, typer.Option("--presorted", help="Also the GEMMs for sorted input.")] = False,
     ranks: Annotated[int | None, typer.Option(help=_RANKS_HELP, min=1)] = None,
     norm_quant: Annotated[str | None, typer.Option(help="With --ranks, the norm's quantised format.")] = None,
@@ -53,8 +53,8 @@ def main(
         specs.update(kernels.for_allreduce(model, ranks, norm_quant))
     with cli.progress_bars() as progress:
         compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
-    if any(cache.read(spec, gpu.arch) is None for spec in specs):
-        raise OSError(f"the kernels could not be saved in {cache.folder()}")
+    if any(compiler.cached(spec, gpu.arch) is None for spec in specs):
+        raise OSError(f"the kernels could not be saved in {cache.describe()}")
     print(f"{len(specs)} {name} kernels for {cli.describe(model)} are in {cache.folder()}")
 
 

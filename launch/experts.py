@@ -8,6 +8,7 @@ from torch import Tensor
 from launch.planning.formats import SCALES
 from launch.planning.operand import INTEGERS, is_traced, operands_of
 from launch.planning.weights import ExpertOptions, check_weights
+from launch.runtime.constants import int32_constant
 
 _OAI_LIMIT = 7.0
 
@@ -87,7 +88,10 @@ class Experts(_Derived):
         if not is_traced():
             self._check_mask(self.expert_mask)
         held = self.expert_mask != 0
-        return torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
+        local_ids = torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
+        if is_traced() or local_ids.is_meta:
+            return local_ids
+        return int32_constant(tuple(local_ids.tolist()), local_ids.device)
 
     def _check_mask(self, mask: Tensor) -> None:
         given = operands_of({"w2": self.w2, "expert_mask": mask})

@@ -1,13 +1,14 @@
 """The whole MoE layer. Calls are asynchronous, on the current stream of their tensors' device."""
 
-from typing import Any
+from typing import Any, TypedDict, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from launch.collective import add_tail, result_of
 from launch.comm.communicator import Communicator
 from launch.experts import Experts
-from launch.norm import Norm
+from launch.norm import Norm, Normed
 from launch.ops.calls import FUSED_EXPERTS, FUSED_MOE, ROUTE
 from launch.ops.op import Tensors
 from launch.planning.calls import most_scratch
@@ -20,6 +21,18 @@ from launch.router import Router
 from launch.runtime.dispatch import gpu_of
 from launch.tuning import selection
 from launch.tuning.selection import Choice
+
+
+class _Keywords(TypedDict, total=False):
+    """The keywords of both layer calls that do not change the type of the result."""
+
+    out: Tensor | None
+    shared: Tensor | None
+    num_tokens: Tensor | None
+    tactic: Tactic | None
+    workspace: Tensor | None
+    comm: Communicator | None
+    deterministic: bool
 
 
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -48,6 +61,28 @@ def run_layer(
     return result_of(FUSED_MOE.call(tensors, *options, router), norm)
 
 
+@overload
+def fused_moe(
+    x: Tensor | Quantized,
+    logits: Tensor,
+    experts: Experts,
+    router: Router,
+    *,
+    out_ids: Tensor | None = None,
+    norm: None = None,
+    **keywords: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def fused_moe(
+    x: Tensor | Quantized,
+    logits: Tensor,
+    experts: Experts,
+    router: Router,
+    *,
+    out_ids: Tensor | None = None,
+    norm: Norm,
+    **keywords: Unpack[_Keywords],
+) -> Normed: ...
 def fused_moe(
     x: Tensor | Quantized,
     logits: Tensor,
@@ -63,7 +98,7 @@ def fused_moe(
     comm: Communicator | None = None,
     norm: Norm | None = None,
     deterministic: bool = True,
-) -> Any:
+) -> Tensor | Normed:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does.
 
     `out_ids`, contiguous int32 `[T, top_k]`, receives the chosen experts.
@@ -83,6 +118,26 @@ def fused_moe(
     return run_layer(x, tensors, experts._options, router._options, tactic, comm, norm, deterministic)
 
 
+@overload
+def fused_experts(
+    x: Tensor | Quantized,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    norm: None = None,
+    **keywords: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def fused_experts(
+    x: Tensor | Quantized,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    experts: Experts,
+    *,
+    norm: Norm,
+    **keywords: Unpack[_Keywords],
+) -> Normed: ...
 def fused_experts(
     x: Tensor | Quantized,
     topk_ids: Tensor,
@@ -97,7 +152,7 @@ def fused_experts(
     comm: Communicator | None = None,
     norm: Norm | None = None,
     deterministic: bool = True,
-) -> Any:
+) -> Tensor | Normed:
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
     Args:

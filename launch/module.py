@@ -30,7 +30,9 @@ class MoeLayer(nn.Module):
         super().__init__()
         expect_type("experts", experts, Experts)
         for name, tensor in experts._tensors.items():
-            if name not in _WEIGHTS + _BIASES:
+            if name == "expert_map" and experts.expert_mask is not None:
+                self.register_buffer(name, tensor.clone())  # `load_state_dict` may write to it
+            elif name not in _WEIGHTS + _BIASES:
                 self.register_buffer(name, tensor.detach())
             else:
                 parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)

@@ -11,7 +11,9 @@ from launch.planning.allreduce import NORM_TENSORS, NormOptions
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Norm:
-    """`residual' = sum + bias + residual`, then `out = rms_norm(residual') * weight`, in fp32.
+    """`residual' = sum + bias + residual`, then `out = rms_norm(residual') * weight`.
+
+    Both are computed in fp32. `residual'` is rounded to the activations' type before its norm is taken.
 
     Args:
         weight: `[H]`. Without it the norm is not scaled.

@@ -38,7 +38,7 @@ def _show(report: Profile, out: Path | None) -> None:
         (r.tokens, "yes" * r.tactic.decode, str(r.tactic.gemm1), str(r.tactic.gemm2)) for r in report.results
     ]
     headings = ["tokens", "decode", "GEMM1", "GEMM2"]
-    if report.gpu is None:
+    if report.table is None:
         cli.print_table(headings, tactics)
         print("There is no GPU here, so nothing was timed and no table was written.")
         print("The candidates are compiled. These are the tactics that an H100 would use.")
@@ -46,28 +46,30 @@ def _show(report: Profile, out: Path | None) -> None:
     figures = [(r.us, r.tflops, r.tbps, r.floor_us, r.over_floor) for r in report.results]
     rows = [(*left, *right) for left, right in zip(tactics, figures, strict=True)]
     cli.print_table([*headings, "µs", "TFLOP/s", "TB/s", "floor µs", "/ floor"], rows)
-    print(f"Measured on {report.gpu}, and saved in {report.table}")
-    _show_how_to_use(out)
+    print(f"Measured on {report.gpu}.")
+    _show_where([report.table, *report.copies], out)
 
 
-def _show_how_to_use(out: Path | None) -> None:
+def _show_where(paths: Sequence[Path], out: Path | None) -> None:
+    print(f"Saved in {paths[0].resolve()}")
+    for copy in paths[1:]:
+        print(f"Also saved in {copy}, where calls find it from any folder")
     if out is not None and out.resolve() not in [place.resolve() for place in tables.locations()]:
         print(f"To use it, set {tables.VARIABLE}={out.resolve()}")
 
 
 def _profile_allreduce(model: Model, buckets: Sequence[int], out: Path | None) -> None:
     with allreduce.torchrun_group() as rank, cli.progress_bars(shown=rank == 0) as progress:
-        timings, table = allreduce.profile(model.hidden, model.dtype, buckets, out, progress)
+        timings, paths = allreduce.profile(model.hidden, model.dtype, buckets, out, progress)
     if rank == 0:
         others = [", ".join(f"{name} {us:.1f}" for name, us in t.others_us.items()) for t in timings]
         rows = [(*timing[:3], text) for timing, text in zip(timings, others, strict=True)]
         cli.print_table(["tokens", "strategy", "µs", "the others"], rows)
-        print(f"Saved in {table}")
-        _show_how_to_use(out)
+        _show_where(paths, out)
 
 
 _BUCKETS_HELP = "Token counts, such as 1,8,96. By default the powers of two up to 16384."
-_OUT_HELP = "A folder or .json file for the table. By default profiles/ in a checkout, or else a user folder."
+_OUT_HELP = "A folder or .json file for the table. By default a user folder, and profiles/ in a checkout."
 
 
 @cli.with_model_options

@@ -17,10 +17,11 @@ class Router:
         scoring: "softmax", "sigmoid" or "sqrt_softplus".
         renormalize: Divide the chosen scores by their sum.
         bias: `[E]`, added to the scores for choosing only.
-        groups: Consecutive experts form this many equal groups, at most 32. A group scores the
-            sum of its two best biased scores.
+        groups: Consecutive experts form this many equal groups, at most 32.
         top_groups: Only the experts of this many best groups compete. Needed with `groups`.
         scale: Multiplies the final weights.
+        group_scoring: "top2": a group scores the sum of its two best biased scores, as in DeepSeek-V3.
+            "max": it scores its best, as in DeepSeek-V2 and Mistral Large 3.
     """
 
     top_k: int
@@ -31,6 +32,7 @@ class Router:
     groups: int = 1
     top_groups: int | None = None
     scale: float = 1.0
+    group_scoring: str = "top2"
 
     def __post_init__(self) -> None:
         if not is_traced():  # else the call checks them, when it runs
@@ -43,4 +45,12 @@ class Router:
     @property
     def _options(self) -> RouterOptions:
         top_groups = 1 if self.top_groups is None else self.top_groups
-        return RouterOptions(self.top_k, self.scoring, self.renormalize, self.groups, top_groups, self.scale)
+        return RouterOptions(
+            self.top_k,
+            self.scoring,
+            self.renormalize,
+            self.groups,
+            top_groups,
+            self.scale,
+            self.group_scoring,
+        )

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from cute_kernels.specs.base import KernelSpec
 from launch.experts import Experts
-from launch.layer import explain
 from launch.norm import Norm
 from launch.planning.decode import MOST_TEAMS
 from launch.planning.operand import expect_integer, operands_of
+from launch.planning.tactic import Gpu, LayerShape
+from launch.planning.weights import check_weights
 from launch.quantized import Quantized
 from launch.router import Router
-from launch.runtime.dispatch import dry_run, gpu_of, load
-from launch.tuning.space import bucket_of
+from launch.runtime.dispatch import gpu_of, kernels_of, load
+from launch.tuning import selection
 
 Kernels = frozenset[KernelSpec]
 _SAME_FOR_ANY_COUNT = ("num_tokens", "workspace")
@@ -34,14 +35,11 @@ def _resized(value: Any, tokens: int) -> Any:
     return value
 
 
-def _spans(max_tokens: int, experts: Experts, top_k: int) -> Iterator[tuple[int, int]]:
+def _spans(max_tokens: int, gpu: Gpu, shape: LayerShape) -> Iterator[tuple[int, int]]:
     """Token counts within which each choice of kernel changes at most once."""
-    low = 1
-    while low <= max_tokens:
-        ends = [bucket_of(low), explain(low, experts, top_k).bucket, max_tokens]
-        high = low if low <= MOST_TEAMS else min(end for end in ends if end >= low)
-        yield low, high
-        low = high + 1
+    ends = {*range(MOST_TEAMS + 1), *selection.boundaries(gpu, shape), max_tokens}
+    for before, last in itertools.pairwise(sorted(end for end in ends if end <= max_tokens)):
+        yield before + 1, last
 
 
 def _between(kernels_at: Callable[[int], Kernels], low: int, high: int) -> Kernels:
@@ -62,18 +60,19 @@ def warm_up(
 ) -> None:
     expect_integer("max_tokens", max_tokens, 1)
     gpu = gpu_of(operands_of(experts._tensors))
-    with dry_run(gpu) as given:  # this checks the arguments, and finds the copies that views need
-        call(*inputs, **keywords)
+    # This checks the arguments, and finds the copies that views need.
+    given = kernels_of(gpu, lambda: call(*inputs, **keywords))
 
     @functools.cache
     def kernels_at(tokens: int) -> Kernels:
         sized = {k: v if k in _SAME_FOR_ANY_COUNT else _resized(v, tokens) for k, v in keywords.items()}
-        with dry_run(gpu) as specs:
-            call(*(_resized(value, tokens) for value in inputs), **sized)
-        return frozenset(specs)
+        return frozenset(
+            kernels_of(gpu, lambda: call(*(_resized(value, tokens) for value in inputs), **sized))
+        )
 
     top_k = router.top_k if router and len(inputs) == 2 else inputs[1].shape[1]
     # The longest first, so that the allocator serves all the others from its blocks.
-    spans = reversed(list(_spans(max_tokens, experts, top_k)))
+    shape = check_weights(operands_of(experts._tensors), experts._options, top_k)
+    spans = reversed(list(_spans(max_tokens, gpu, shape)))
     found = itertools.chain(given, *(_between(kernels_at, *span) for span in spans))
     load(list(dict.fromkeys(found)), experts.w2.device)

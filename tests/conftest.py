@@ -1,4 +1,5 @@
 import os
+import pwd
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,11 @@ def profiles(tmp_path, monkeypatch):
     selection.reload_tables()
     yield folder
     selection.reload_tables()
+
+
+@pytest.fixture
+def homeless(monkeypatch):
+    """As in a container that runs under a uid with no entry in /etc/passwd."""
+    for variable in ["HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"]:
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)

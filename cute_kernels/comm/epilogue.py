@@ -76,8 +76,10 @@ class NormEpilogue(Invariant):
             turn += 1
         if rule.residual:
             values = add(values, widen(dtype, operands.residual))
+        residual = narrow(dtype, values) if rule.changes_sum else total
         if rule.writes_residual:
-            c.store(p.residual_out, p.residual_out_pitch, token, narrow(dtype, values))
+            c.store(p.residual_out, p.residual_out_pitch, token, residual)
+        values = widen(dtype, residual)  # the norm is of the residual as it is returned
         words = narrow(dtype, self._normalize(values, rule.weight_dtype, operands.weight, turn))
         if rule.writes_out:
             c.store(p.out, p.out_pitch, token, words)

@@ -6,6 +6,12 @@ from cutlass import Float32, cute
 
 from cute_kernels.numerics.topk import from_key, largest, to_key
 from cute_kernels.primitives.warp import sum_float
+from cute_kernels.specs.routing import LARGEST_LOGIT
+
+
+def finite_logit(z: Float32) -> Float32:
+    """Returns the nearest finite value, and the lowest for NaN, so that every score is finite."""
+    return cute.arch.fmin(cute.arch.fmax(z, -LARGEST_LOGIT), LARGEST_LOGIT)
 
 
 def _sigmoid(z: Float32) -> Float32:

@@ -6,4 +6,4 @@ ARCH = ContextVar[str]("arch")
 
 
 def is_blackwell() -> bool:
-    return ARCH.get() == "sm_100a"
+    return ARCH.get() in ("sm_100a", "sm_103a")

@@ -38,9 +38,14 @@ def load_box(
     )  # fmt: skip
 
 
+def fence_async_proxy() -> None:
+    """Orders the thread's reads and writes of shared memory before later ones by TMA or the tensor cores."""
+    ptx("fence.proxy.async.shared::cta;")
+
+
 def publish_shared() -> None:
     """Called by a whole warp: TMA or a tensor core may then read the writes that its lanes have seen."""
-    ptx("fence.proxy.async.shared::cta;")
+    fence_async_proxy()
     cute.arch.sync_warp()
 
 

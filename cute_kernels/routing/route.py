@@ -6,8 +6,8 @@ from collections.abc import Callable
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from cute_kernels.numerics.scores import scoring_function
-from cute_kernels.numerics.topk import EXCLUDED, sum_of_best_two, to_key, top_k
+from cute_kernels.numerics.scores import finite_logit, scoring_function
+from cute_kernels.numerics.topk import EXCLUDED, largest, sum_of_best_two, to_key, top_k
 from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, select
@@ -22,7 +22,8 @@ def _keep_best_groups(rule: RoutingRule, keys: list[Int32]) -> list[Int32]:
     for group in range(rule.groups):
         spanned = range(group * size // 32, ((group + 1) * size - 1) // 32 + 1)
         members = [select(group_of[i] == group, keys[i], EXCLUDED) for i in spanned]
-        group_key = select(lane == group, to_key(sum_of_best_two(members)), group_key)
+        key = largest(members) if rule.group_scoring == "max" else to_key(sum_of_best_two(members))
+        group_key = select(lane == group, key, group_key)
     best = top_k([group_key], rule.top_groups)
     kept = reduce_int("add", select(lane < rule.top_groups, Int32(1) << best, 0))
     return [select((kept >> (g & 31)) & 1 == 1, key, EXCLUDED) for g, key in zip(group_of, keys, strict=True)]
@@ -34,7 +35,7 @@ def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Call
     row = global_array(p.logits, rule.logits_dtype) + Int64(token) * p.logits_token_stride
 
     def logit(expert: Int32) -> Float32:
-        return Float32(row[Int64(expert) * p.logits_expert_stride])
+        return finite_logit(Float32(row[Int64(expert) * p.logits_expert_stride]))
 
     starts = range(0, rule.experts, 32)
     exists = [start + lane < rule.experts for start in starts]
@@ -43,7 +44,8 @@ def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Call
     score = scoring_function(rule.scoring, logits)
 
     # Scores rise with logits, and logits neither saturate nor underflow into ties.
-    merits = logits if rule.bias_dtype is None and rule.groups == 1 else [score(z) for z in logits]
+    only_order_matters = rule.bias_dtype is None and (rule.groups == 1 or rule.group_scoring == "max")
+    merits = logits if only_order_matters else [score(z) for z in logits]
     if rule.bias_dtype is not None:
         bias = global_array(p.bias, rule.bias_dtype)
         merits = [merit + Float32(bias[e]) for merit, e in zip(merits, experts, strict=True)]

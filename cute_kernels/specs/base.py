@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Protocol, get_type_hints
 
-ARCHITECTURES = ("sm_90a", "sm_100a")
+ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
 VECTOR = 8  # 16-bit elements in one 16-byte access
 
 # A kernel's parameters are a NamedTuple of these, or of more such tuples. Its fields hold DSL values on

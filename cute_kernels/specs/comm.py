@@ -78,6 +78,11 @@ class NormRule:
     writes_residual: bool
     writes_out: bool
 
+    @property
+    def changes_sum(self) -> bool:
+        """Whether the new residual differs from the sum over ranks, and so has to be rounded."""
+        return self.bias_dtype is not None or self.pre_norm or self.residual
+
 
 class AllreduceParams(NamedTuple):
     """Pitches count bytes, and strides elements."""

@@ -9,7 +9,7 @@ from cute_kernels.specs import tcgen05
 from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.product import ProductSpec
 from cute_kernels.specs.quantize import BLOCK
-from cute_kernels.specs.tile import MAINLOOPS, MMA_ROWS, TOKEN_STEP, WARPGROUP, Tile
+from cute_kernels.specs.tile import MAINLOOPS, MMA_ROWS, TOKEN_STEP, WARPGROUP, WITHOUT_INT8_TCGEN05, Tile
 
 SLICE = 64  # K in one 128-byte swizzled row. K always counts 16-bit elements, or pairs of 8-bit ones.
 SLICE_BYTES = 128
@@ -98,7 +98,10 @@ class GemmSpec(ProductSpec):
 
     @property
     def architectures(self) -> tuple[str, ...]:
-        return tuple(arch for arch, mainloops in MAINLOOPS.items() if self.tile.mainloop in mainloops)
+        lacking = WITHOUT_INT8_TCGEN05 if self.in_tensor_memory and self.operand_dtype == "int8" else ()
+        return tuple(
+            a for a, mainloops in MAINLOOPS.items() if self.tile.mainloop in mainloops and a not in lacking
+        )
 
     @property
     def operand_dtype(self) -> str:

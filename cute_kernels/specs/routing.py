@@ -11,6 +11,8 @@ MAX_TOP_K = 32  # a lane for each choice
 MAX_GROUPS = 32  # a lane for each group
 COUNTERS = 32  # one for each GEMM launch that can follow a sort
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
+GROUP_SCORINGS = ("top2", "max")
+LARGEST_LOGIT = 3.4028234663852886e38  # the largest finite fp32
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class RoutingRule:
     top_groups: int
     logits_dtype: str
     bias_dtype: str | None
+    group_scoring: str = "top2"
 
 
 class RouteParams(NamedTuple):

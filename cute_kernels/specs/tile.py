@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 
 SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
-MAINLOOPS = {"sm_90a": ("wgmma", "mma"), "sm_100a": ("mma", "tcgen05")}  # the first is the default
+MAINLOOPS = {  # the first is the default
+    "sm_90a": ("wgmma", "mma"),
+    "sm_100a": ("mma", "tcgen05"),
+    "sm_103a": ("mma", "tcgen05"),
+}
+WITHOUT_INT8_TCGEN05 = ("sm_103a",)
 
 WARPGROUP = 128
 MMA_ROWS = 64  # the M of one WGMMA: 16 for each warp

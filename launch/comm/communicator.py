@@ -18,7 +18,7 @@ from launch.planning.tactic import GROUP, AllreduceShape
 from launch.runtime import driver
 from launch.runtime.dispatch import H100
 from launch.tuning import selection
-from launch.tuning.space import bucket_of
+from launch.tuning.space import nearby_bucket
 
 _MIB = 2**20
 _ONE_SHOT_HEADROOM = 4  # one-shot can be tried on messages this many times its default limit
@@ -49,6 +49,7 @@ class Communicator:
     _memory: peers.PeerMemory | None
     _table: dict[int, str]
     _buffer_bytes: int
+    _no_memory_reason = "it has one rank"
 
     def __init__(self, group: Any = None, *, max_tokens: int, hidden: int, timeout: float = 60.0) -> None:
         group = distributed.group.WORLD if group is None else group
@@ -68,6 +69,7 @@ class Communicator:
             try:
                 self._memory = peers.across_group(group, self._buffer_bytes, device)
             except peers.Unshareable as reason:
+                self._no_memory_reason = str(reason)
                 self._say_once(str(reason))
 
     @classmethod
@@ -151,8 +153,7 @@ class Communicator:
 
     def _default_strategy(self, tokens: int, hidden: int) -> str:
         wishes = ["one_shot"] if 2 * tokens * hidden <= _one_shot_limit(self.world_size) else []
-        if self._table:
-            bucket = bucket_of(ceil_div(tokens * hidden, self.hidden), sorted(self._table))
+        if bucket := nearby_bucket(ceil_div(tokens * hidden, self.hidden), self._table):
             wishes.insert(0, self._table[bucket])
         return next((wish for wish in [*wishes, "two_shot"] if self._fits(wish, tokens, hidden)), GROUP)
 
@@ -173,15 +174,25 @@ class Communicator:
             if strategy == GROUP:
                 raise ValueError("strategy='group' needs a group, and a local Communicator has none")
             if self._memory is None:
-                raise ValueError(f"strategy={strategy!r} needs peer memory, and this Communicator has none")
+                raise ValueError(f"strategy={strategy!r} needs peer memory, but {self._no_memory_reason}")
             raise ValueError(f"{message} does not fit {room}" + (f" as {strategy!r}" if strategy else ""))
         if chosen == GROUP or self._memory is None:
             if strategy is None and not self._fits("two_shot", tokens, hidden):
                 self._say_once(f"{message} does not fit {room}")
             return None
         exchange, alarm = Exchange.named(self.world_size, chosen), ctypes.addressof(self._memory.alarm)
-        ranks_on_gpu = self.world_size if self._group is None else 1
-        return Link(exchange, self.rank, self._buffer_bytes, alarm, int(1e9 * self._timeout), ranks_on_gpu)
+        timeout_ns = int(1e9 * self._timeout)
+        return Link(exchange, self.rank, self._buffer_bytes, alarm, timeout_ns, self._memory.ranks_on_gpu)
+
+    def _group_can_be_captured(self) -> bool:
+        return "cuda:nccl" in distributed.get_backend_config(self._group)
+
+    def _sum_by_group(self, total: torch.Tensor) -> None:
+        if total.is_cuda and torch.cuda.is_current_stream_capturing() and not self._group_can_be_captured():
+            raise RuntimeError(
+                "this sum goes through the group's own all_reduce, and a CUDA graph can capture only NCCL's"
+            )
+        distributed.all_reduce(total, group=self._group)
 
     def _say_once(self, reason: str) -> None:
         if not self._has_warned:

@@ -1,14 +1,19 @@
 """Memory that every rank can address."""
 
 import ctypes
+import os
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from cute_kernels.specs.comm import BUFFERS, EMPTY, MAX_WORLD, STATE_WORDS
+
+_ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 
 class Unshareable(Exception):
@@ -18,7 +23,10 @@ class Unshareable(Exception):
 class PeerMemory:
     """One rank's buffers, its view of all ranks', and its state."""
 
-    def __init__(self, addresses: Sequence[int], device: torch.device, owners: object) -> None:
+    def __init__(
+        self, addresses: Sequence[int], device: torch.device, owners: object, ranks_on_gpu: int
+    ) -> None:
+        self.ranks_on_gpu = ranks_on_gpu  # the most that share any one GPU
         self._owners = owners  # keeps the buffers mapped
         self._alarm_word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self.alarm = ctypes.c_int32.from_address(self._alarm_word.data_ptr())
@@ -38,7 +46,9 @@ def on_one_device(world: int, buffer_bytes: int, device: torch.device) -> list[P
     buffers = [
         torch.full((_words(buffer_bytes),), EMPTY, dtype=torch.int32, device=device) for _ in range(world)
     ]
-    memories = [PeerMemory([buffer.data_ptr() for buffer in buffers], device, buffers) for _ in range(world)]
+    memories = [
+        PeerMemory([buffer.data_ptr() for buffer in buffers], device, buffers, world) for _ in range(world)
+    ]
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return memories
@@ -57,17 +67,36 @@ def _agree(group: Any, obstacle: str | None) -> None:
             raise Unshareable(f"on rank {rank}, {reason}")
 
 
-def _obstacle(group: Any, device: torch.device) -> str | None:
-    if distributed.get_world_size(group) > MAX_WORLD:
+def uuid_of(index: int) -> str:
+    """Returns what tells a GPU from all others. Its index depends on which are visible to the process."""
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def _obstacle(places: Sequence[tuple[str, str]], device: torch.device) -> str | None:
+    """Returns why this rank cannot reach the ranks at these hosts and GPUs, or None."""
+    if len(places) > MAX_WORLD:
         return f"the group has more than {MAX_WORLD} ranks"
-    visible = {str(torch.cuda.get_device_properties(i).uuid): i for i in range(torch.cuda.device_count())}
-    places = gather(group, (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+    visible = {uuid_of(index): index for index in range(torch.cuda.device_count())}
     if len({host for host, _ in places}) > 1:
         return "the group spans several hosts"
     others = {visible[uuid] for _, uuid in places if uuid in visible} - {device.index}
     if not all(torch.cuda.can_device_access_peer(device.index, other) for other in others):
         return "the GPU has no peer access to the others"
     return None
+
+
+@contextmanager
+def _any_device_indices() -> Iterator[None]:
+    """Lets torch's rendezvous accept equal indices. Under Ray or SLURM, every rank calls its own GPU 0."""
+    before = os.environ.get(_ALLOW_OVERLAP)
+    try:
+        os.environ[_ALLOW_OVERLAP] = "1"
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_ALLOW_OVERLAP, None)
+        else:
+            os.environ[_ALLOW_OVERLAP] = before
 
 
 def across_group(group: Any, buffer_bytes: int, device: torch.device) -> PeerMemory:
@@ -83,11 +112,13 @@ def across_group(group: Any, buffer_bytes: int, device: torch.device) -> PeerMem
         _agree(group, obstacle)
         return result
 
-    _agree(group, _obstacle(group, device))
+    places = gather(group, (socket.gethostname(), uuid_of(device.index)))
+    _agree(group, _obstacle(places, device))
     buffer: Tensor = attempt(lambda: symmetric.empty(_words(buffer_bytes), dtype=torch.int32, device=device))
-    handle = attempt(lambda: symmetric.rendezvous(buffer, group))
+    with _any_device_indices():
+        handle = attempt(lambda: symmetric.rendezvous(buffer, group))
     buffer.fill_(EMPTY)
-    memory = PeerMemory(handle.buffer_ptrs, device, (buffer, handle))
+    memory = PeerMemory(handle.buffer_ptrs, device, (buffer, handle), max(Counter(places).values()))
     torch.cuda.synchronize(device)
     _agree(group, None)  # no rank sends before all buffers are empty
     return memory

@@ -12,7 +12,7 @@ from launch.planning.operand import expect_choice
 from launch.planning.weights import ExpertOptions
 from launch.quantized import Quantized
 from launch.runtime import driver
-from launch.runtime.dispatch import dry_run
+from launch.runtime.dispatch import kernels_of
 
 __all__ = ["as_experts", "fused_experts", "why_unsupported"]
 
@@ -159,8 +159,7 @@ def why_unsupported(*arguments: Any, **keywords: Any) -> str | None:
     Nothing is compiled or launched, and the tensors may be on the meta device.
     """
     try:
-        with dry_run(driver.current_gpu()):
-            fused_experts(*arguments, **keywords)
+        kernels_of(driver.current_gpu(), lambda: fused_experts(*arguments, **keywords))
     except (TypeError, ValueError, RuntimeError) as reason:
         return str(reason)
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from torch import Tensor, distributed
+from torch import Tensor
 
 from launch.comm.communicator import Communicator
 from launch.ops import results
@@ -28,7 +28,7 @@ def _through_group(
     tail = {name: tensors.pop(name, None) for name in TAIL_TENSORS}
     total = execute(planner, tensors, *options)["out"]
     if total.numel() and not is_dry():
-        distributed.all_reduce(total, group=comm._group)
+        comm._sum_by_group(total)
     if norm is None and tail["out"] is None:
         return {"out": total}
     return execute(plan_allreduce, {"x": total, **tail}, Tail(None, norm))

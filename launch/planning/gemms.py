@@ -135,10 +135,8 @@ class Gemms(Products):
 
     def _spec(self, product: ProductSpec, tile: Tile, **fields: Any) -> GemmSpec:
         capacity = round_up(self.operands["w2"].shape[0], _CAPACITY_STEP)
-        spec = GemmSpec(**vars(product) | fields, tile=self.gpu.resolve(tile), expert_capacity=capacity)
-        if spec.promotes and not spec.fits_partials(1, tile.tokens):
-            raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
-        return spec
+        self.gpu.check_tile(tile, self.options.format)
+        return GemmSpec(**vars(product) | fields, tile=self.gpu.resolve(tile), expert_capacity=capacity)
 
     def _narrowed(self, spec: GemmSpec, params: GemmParams, slab: Slab) -> GemmParams:
         def moved(name: str, elements: int) -> Ref | int:

@@ -86,7 +86,10 @@ def describe(tensors: Mapping[str, Any]) -> tuple[tuple[tuple[Any, ...], ...], d
         if tensor is not None:
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
-            address = addresses[name] = tensor.data_ptr()
+            try:
+                address = addresses[name] = tensor.data_ptr()
+            except RuntimeError as error:  # it is sparse, say
+                raise TypeError(f"{name} is not a dense tensor in memory: {error}") from None
             signature.append((name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15))
     return tuple(signature), addresses
 

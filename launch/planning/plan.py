@@ -9,6 +9,8 @@ from cute_kernels.specs.base import KernelSpec, flatten, round_up
 from launch.planning.operand import Operands
 
 WORKSPACE = "workspace"
+COPIES = "copies"  # of views. They lie apart from the workspace, whose size does not depend on strides.
+POOLS = {WORKSPACE, COPIES}
 _ALIGNMENT = 256
 
 Outputs = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shapes and types, by name

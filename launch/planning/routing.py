@@ -9,6 +9,7 @@ import torch
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.quantize import QuantizeParams
 from cute_kernels.specs.routing import (
+    GROUP_SCORINGS,
     MAX_EXPERTS,
     MAX_GROUPS,
     MAX_TOP_K,
@@ -50,6 +51,7 @@ class RouterOptions(NamedTuple):
     groups: int
     top_groups: int
     scale: float
+    group_scoring: str
 
     def check(self) -> None:
         expect_integer("top_k", self.top_k, 1, MAX_TOP_K)
@@ -57,15 +59,17 @@ class RouterOptions(NamedTuple):
         expect_choice("renormalize", self.renormalize, (True, False))
         expect_integer("groups", self.groups, 1, MAX_GROUPS)
         expect_integer("top_groups", self.top_groups, 1, self.groups)
+        expect_choice("group_scoring", self.group_scoring, GROUP_SCORINGS)
         if not isinstance(self.scale, int | float) or not math.isfinite(self.scale):
             raise ValueError(f"scale={self.scale!r}; it must be a finite number")
 
     def check_experts(self, experts: int) -> None:
         expect_integer("the number of experts in logits", experts, 1, MAX_EXPERTS)
         size, remainder = divmod(experts, self.groups)
-        if self.groups > 1 and (remainder or size < 2):
+        smallest = 2 if self.group_scoring == "top2" else 1
+        if self.groups > 1 and (remainder or size < smallest):
             raise ValueError(
-                f"groups={self.groups} must split {experts} experts into equal groups of 2 or more"
+                f"groups={self.groups} must split {experts} experts into equal groups of {smallest} or more"
             )
         if self.top_k > size * self.top_groups:
             raise ValueError(f"top_k={self.top_k}, but only {size * self.top_groups} experts can be chosen")
@@ -106,6 +110,7 @@ def check_logits(
         top_groups=router.top_groups,
         logits_dtype=logits.dtype_name,
         bias_dtype=optional_dtype(operands, "bias"),
+        group_scoring=router.group_scoring,
     )
 
 

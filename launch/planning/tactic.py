@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cute_kernels.specs.comm import STRATEGIES
-from cute_kernels.specs.tile import MAINLOOPS, Tile
+from cute_kernels.specs.gemm import GemmSpec
+from cute_kernels.specs.tile import MAINLOOPS, WITHOUT_INT8_TCGEN05, Tile
 from launch.planning.formats import FORMATS, Format
 from launch.planning.operand import expect_choice, expect_type
 
@@ -42,7 +43,8 @@ class Gpu(NamedTuple):
     def expect_supported(self) -> "Gpu":
         if self.arch not in MAINLOOPS:
             raise RuntimeError(
-                f"{self.name} is {self.arch[:-1]}; cute-moe needs sm_90 (Hopper) or sm_100 (Blackwell)"
+                f"{self.name} is {self.arch[:-1]}; cute-moe needs sm_90 (Hopper), "
+                "sm_100 or sm_103 (Blackwell)"
             )
         return self
 
@@ -51,9 +53,19 @@ class Gpu(NamedTuple):
         """The default one."""
         return MAINLOOPS[self.arch][0]
 
-    @property
-    def has_tcgen05(self) -> bool:
-        return "tcgen05" in MAINLOOPS[self.arch]
+    def has_tcgen05(self, form: Format | None) -> bool:
+        """Whether the tcgen05 mainloop runs here on weights of this format."""
+        is_int8 = form is not None and form.codes == "int8"
+        return "tcgen05" in MAINLOOPS[self.arch] and not (is_int8 and self.arch in WITHOUT_INT8_TCGEN05)
+
+    def check_tile(self, tile: Tile, form: Format | None) -> None:
+        """Raises unless the tile runs here on weights of this format."""
+        tile = self.resolve(tile)
+        if tile.mainloop == "tcgen05" and not self.has_tcgen05(form):
+            raise ValueError(f"Tile {tile} cannot run on {self.name}, whose tcgen05 has no INT8")
+        spec = GemmSpec(tile=tile, dtype="bfloat16", expert_capacity=32, quant=form.quant() if form else None)
+        if spec.promotes and not spec.fits_partials(1, tile.tokens):
+            raise ValueError(f"Tile {tile} leaves no registers for the partial sums that FP8 needs")
 
     def resolve(self, tile: Tile) -> Tile:
         """With the mainloop that it has on this GPU."""

@@ -8,9 +8,7 @@ import torch
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.rows import CopyParams, CopySpec
 from launch.planning.operand import INT32_LIMIT, Operand, Operands
-from launch.planning.plan import Launch, Plan, Ref, Rows
-
-_COPIES = "copies"  # apart from the workspace, whose size does not depend on strides
+from launch.planning.plan import COPIES, Launch, Plan, Ref, Rows
 
 
 def _in_place(matrix: Operand) -> Rows | None:
@@ -24,7 +22,7 @@ def readable(plan: Plan, matrix: Operand) -> Rows:
     if (view := _in_place(matrix)) is not None:
         return view
     rows, columns = matrix.shape
-    packed = plan.scratch(2 * rows * columns, _COPIES)
+    packed = plan.scratch(2 * rows * columns, COPIES)
     params = CopyParams(Ref(matrix.name), matrix.strides[0], matrix.strides[1], packed, columns, 1, columns)
     plan.launches.append(Launch(CopySpec(), rows, params))
     return Rows(packed, 2 * columns)
@@ -61,7 +59,7 @@ def writable(
     if (view := _in_place(out)) is not None:
         yield view
         return
-    packed = plan.scratch(2 * rows * columns, _COPIES) if whole else readable(plan, out).base
+    packed = plan.scratch(2 * rows * columns, COPIES) if whole else readable(plan, out).base
     yield Rows(packed, 2 * columns)
     params = CopyParams(packed, columns, 1, Ref(name), out.strides[0], out.strides[1], columns)
     plan.launches.append(Launch(CopySpec(), rows, params))

@@ -14,10 +14,10 @@ from torch.nn import functional
 from cute_kernels.specs.comm import STRATEGIES
 from launch.collective import allreduce
 from launch.comm.communicator import Communicator
-from launch.comm.peers import gather
+from launch.comm.peers import gather, uuid_of
 from launch.norm import Norm
 from launch.planning.tactic import GROUP, AllreduceShape, AllreduceTactic
-from launch.profiling.profiler import Progress, check_writable
+from launch.profiling.profiler import Progress
 from launch.profiling.search import ProfileError
 from launch.profiling.timer import Call, environment, race
 from launch.runtime import driver
@@ -41,17 +41,25 @@ def torchrun_group() -> Iterator[int]:
         raise ValueError("--allreduce needs a process for each rank: start the command with torchrun")
     if not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to time on")
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    store, rank, world = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore("cute-moe", store)
+    store.set(f"gpu {rank}", uuid_of(torch.cuda.current_device()))
+    gpus = {store.get(f"gpu {other}") for other in range(world)}
+    distributed.init_process_group(
+        "nccl" if len(gpus) == world else "gloo", store=store, rank=rank, world_size=world
+    )
     try:
-        yield distributed.get_rank()
+        yield rank
     finally:
         distributed.destroy_process_group()
 
 
-def _group_can_be_captured() -> bool:
-    return bool(distributed.get_backend() == "nccl")
+def _communicator(max_tokens: int, hidden: int) -> Communicator:
+    comm = Communicator(max_tokens=max_tokens, hidden=hidden)
+    if comm._memory is None and not comm._group_can_be_captured():
+        raise ProfileError(f"nothing can be timed: the group has no NCCL, and {comm._no_memory_reason}")
+    return comm
 
 
 def _inputs(tokens: int, hidden: int, dtype: str) -> tuple[Tensor, Norm]:
@@ -72,7 +80,7 @@ def _time_strategies(comm: Communicator, tokens: int, dtype: str) -> Timing:
     expected = x.float()
     distributed.all_reduce(expected)
     calls: dict[str, Call] = {}
-    for strategy in [*STRATEGIES, *[GROUP] * _group_can_be_captured()]:
+    for strategy in [*STRATEGIES, *[GROUP] * comm._group_can_be_captured()]:
         if comm._fits(strategy, tokens, comm.hidden):
             total = allreduce(x, comm, norm, strategy=strategy).residual
             if all(gather(None, total is not None and torch.equal(total.float(), expected))):
@@ -87,14 +95,13 @@ def _time_strategies(comm: Communicator, tokens: int, dtype: str) -> Timing:
 
 def profile(
     hidden: int, dtype: str, buckets: Sequence[int], out: Path | None, progress: Progress
-) -> tuple[list[Timing], Path]:
+) -> tuple[list[Timing], list[Path]]:
     """Picks each bucket's strategy for a sum with a residual and a norm. Rank 0 saves the table."""
     if distributed.get_world_size() < 2:
         raise ValueError("one rank has no strategy to choose: use torchrun --nproc-per-node 2 or more")
     key = tables.Key(driver.current_gpu(), AllreduceShape(distributed.get_world_size(), hidden))
-    location = out or tables.locations()[0]
-    check_writable(tables.path_for(key, location))
-    comm, timings = Communicator(max_tokens=max(buckets), hidden=hidden), list[Timing]()
+    places = tables.destinations(key, out)
+    comm, timings = _communicator(max(buckets), hidden), list[Timing]()
     for tokens in buckets:
         progress("Timing", len(timings), len(buckets))
         timings.append(_time_strategies(comm, tokens, dtype))
@@ -103,9 +110,9 @@ def profile(
         t.tokens: tables.Entry(AllreduceTactic(t.strategy), {"us": round(t.us, 1), **environment()})
         for t in timings
     }
-    path = gather(None, tables.save(key, entries, location) if comm.rank == 0 else None)[0]
+    paths = gather(None, [tables.save(key, entries, place) for place in places if comm.rank == 0])[0]
     selection.reload_tables()
-    return timings, path
+    return timings, paths
 
 
 def _separate_steps(x: Tensor, norm: Norm) -> Tensor:
@@ -115,11 +122,11 @@ def _separate_steps(x: Tensor, norm: Norm) -> Tensor:
 
 def bench(hidden: int, dtype: str, counts: Sequence[int]) -> list[Timing]:
     """The fused sum, residual and norm, beside "separate": the group's `all_reduce`, then PyTorch."""
-    comm, timings = Communicator(max_tokens=max(counts), hidden=hidden), []
+    comm, timings = _communicator(max(counts), hidden), []
     for tokens in counts:
         x, norm = _inputs(tokens, hidden, dtype)
         calls: dict[str, Call] = {"fused": functools.partial(allreduce, x, comm, norm)}
-        if _group_can_be_captured():
+        if comm._group_can_be_captured():
             calls["separate"] = functools.partial(_separate_steps, x.clone(), norm)
         times = _slowest_rank_us(calls, comm)
         timings.append(Timing(tokens, comm.strategy(tokens), times.pop("fused"), times))

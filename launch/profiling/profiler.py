@@ -1,6 +1,5 @@
 """Measures the best tactic of each token bucket, and saves the table."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -49,6 +48,7 @@ class Profile:
     gpu: str | None  # None if there was no GPU to time on
     results: list[BucketResult]
     table: Path | None
+    copies: tuple[Path, ...] = ()  # in a checkout, the same table in the user's folder
 
 
 def check_buckets(buckets: Iterable[int]) -> list[int]:
@@ -60,17 +60,10 @@ def check_buckets(buckets: Iterable[int]) -> list[int]:
     return sorted(set(buckets))
 
 
-def check_writable(path: Path) -> None:
-    """Before the GPU time is spent."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write the table {path}: choose another place with --out")
-
-
 def _candidates(gpu: Gpu, shape: LayerShape, tokens: int) -> list[list[Tile]]:
     """For each GEMM. The first is the tile that is used without a table."""
     ranked = cost.rank_tiles(gpu, shape, tokens, tiles_for(shape, gpu.mainloop))
-    if not gpu.has_tcgen05:
+    if not gpu.has_tcgen05(shape.format):
         return [tiles[:_CANDIDATES] for tiles in ranked]
     others = cost.rank_tiles(gpu, shape, tokens, TCGEN05_TILES)
     return [tiles[: _CANDIDATES // 2] + more for tiles, more in zip(ranked, others, strict=True)]
@@ -78,7 +71,8 @@ def _candidates(gpu: Gpu, shape: LayerShape, tokens: int) -> list[list[Tile]]:
 
 def _compile(model: Model, tactics: list[Tactic], gpu: Gpu, progress: Progress) -> None:
     specs = kernels.for_tactics(model, tactics, gpu)
-    compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
+    major = driver.cuda_version() // 1000 if torch.cuda.is_available() else None
+    compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total), major)
 
 
 def _entry(result: BucketResult) -> tables.Entry:
@@ -95,9 +89,8 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
     if out is not None and not timed:
         raise ValueError(f"there is no GPU to time on, so no table can be written to {out}")
     gpu = driver.current_gpu() if timed else H100
-    key, location = tables.Key(gpu, shape), out or tables.locations()[0]
-    if timed:
-        check_writable(tables.path_for(key, location))
+    key = tables.Key(gpu, shape)
+    places = tables.destinations(key, out) if timed else []
 
     candidates = {n: _candidates(gpu, shape, n) for n in buckets}
     pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]
@@ -122,15 +115,20 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
                 ceilings = ceilings or referee.ceilings()
                 firsts, seconds = candidates[tokens]
                 tactic, us, model_us = search(referee, firsts, seconds, decodes.get(tokens))
+                disturbance = referee.disturbance()
             except (WorkerError, ProfileError) as error:
                 kept = "the smaller buckets were saved" if results else "nothing was saved"
                 raise ProfileError(f"at {tokens} tokens ({kept}): {error}") from error
             for loser, reason in referee.rejected.items():
                 warnings.warn(f"at {tokens} tokens, {loser} was left out: {reason}", stacklevel=1)
+            if disturbance:
+                warnings.warn(
+                    f"at {tokens} tokens, {disturbance}. Profile again when it is idle", stacklevel=1
+                )
             demand = referee.demand
             rates = demand.flops / us / 1e6, demand.bytes / us / 1e6
             results.append(BucketResult(tokens, tactic, us, demand.floor_us(ceilings), model_us, *rates))
-            path = tables.save(key, {tokens: _entry(results[-1])}, location)
+            paths = [tables.save(key, {tokens: _entry(results[-1])}, place) for place in places]
             selection.reload_tables()
     progress("Timing", len(results), len(buckets))
-    return Profile(gpu.name, results, path)
+    return Profile(gpu.name, results, paths[0], tuple(paths[1:]))

@@ -1,9 +1,11 @@
 """Checks and times tactics in another process, so that one that faults or hangs costs only itself."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from launch.planning.tactic import Tactic
+from launch.profiling import contention
 from launch.runtime.worker import Worker, WorkerError
 from launch.tuning.models import Model
 
@@ -19,11 +21,17 @@ class Referee:
         self._worker, self._device, self._case = worker, device, (model, tokens)
         self.tokens = tokens
         self._passed: set[Tactic] = set()
+        self._samples: list[list[float]] = []
         self.rejected: dict[Tactic, str] = {}
         self.demand = self._set_up()
 
     def ceilings(self) -> Any:
         return self._worker.call(f"{TRIALS}:ceilings", self._case[0], timeout=_SETUP_TIMEOUT)
+
+    def disturbance(self) -> str | None:
+        """Returns the sign that another program has been using the GPU, or None."""
+        share = self._worker.call(f"{TRIALS}:bandwidth_share", timeout=_SETUP_TIMEOUT)
+        return contention.disturbance(share, self._samples)
 
     def admits(self, tactic: Tactic) -> bool:
         """Whether the tactic runs, and agrees with the reference."""
@@ -43,7 +51,8 @@ class Referee:
     def _race(self, tactics: Sequence[Tactic], seconds: float, both_sums: bool) -> dict[Tactic, float]:
         times, fault = self._try("race", tactics, seconds, both_sums)
         if not fault:
-            return dict(zip(tactics, times, strict=True))
+            self._samples += times
+            return dict(zip(tactics, map(statistics.median, times), strict=True))
         if len(tactics) == 1:
             self.rejected[tactics[0]] = fault
             return {}

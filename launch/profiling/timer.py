@@ -15,7 +15,14 @@ _MOST_ROUNDS = 200
 
 
 def race(contenders: Sequence[Sequence[Call]], seconds: float, rounds: int | None = None) -> list[float]:
-    """The median µs per call of each contender, whose calls are captured in one graph.
+    """Returns the median µs per call of each contender. The arguments are those of `samples`."""
+    return [statistics.median(times) for times in samples(contenders, seconds, rounds)]
+
+
+def samples(
+    contenders: Sequence[Sequence[Call]], seconds: float, rounds: int | None = None
+) -> list[list[float]]:
+    """Returns each contender's µs per call in every round. Its calls are captured in one graph.
 
     The graphs take turns for about `seconds`, or `rounds` times, so that all meet the same clocks.
     The first third of that is for the clocks to settle.
@@ -41,7 +48,7 @@ def race(contenders: Sequence[Sequence[Call]], seconds: float, rounds: int | Non
 
     rounds = rounds or min(_MOST_ROUNDS, max(4, math.ceil(1e6 * seconds / sum(replay(1)))))
     times = replay(rounds)[rounds // 3 * len(graphs) :]
-    return [statistics.median(times[i :: len(graphs)]) / len(calls) for i, calls in enumerate(contenders)]
+    return [[time / len(calls) for time in times[i :: len(graphs)]] for i, calls in enumerate(contenders)]
 
 
 def environment() -> dict[str, str]:

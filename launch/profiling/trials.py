@@ -9,7 +9,7 @@ from torch import Tensor
 from launch import reference
 from launch.layer import fused_experts, workspace_size
 from launch.planning.tactic import Tactic
-from launch.profiling import timer
+from launch.profiling import contention, timer
 from launch.profiling.workload import Demand, Workload
 from launch.tuning.models import Model
 
@@ -31,6 +31,10 @@ def use_device(index: int) -> None:
 
 def ceilings(model: Model) -> timer.Ceilings:
     return timer.measure_ceilings(model.dtype, model.quant is not None)
+
+
+def bandwidth_share() -> float:
+    return contention.bandwidth_share()
 
 
 def prepare(model: Model, tokens: int) -> Demand:
@@ -56,9 +60,12 @@ def _agrees(model: Model, tokens: int, tactic: Tactic, deterministic: bool) -> b
 
 def race(
     model: Model, tokens: int, tactics: Sequence[Tactic], seconds: float, both_sums: bool
-) -> list[float]:
-    """With `both_sums`, a time is the mean of the default's and `deterministic=False`'s."""
+) -> list[list[float]]:
+    """Returns each tactic's µs in every round.
+
+    With `both_sums`, a time is the mean of the default's and `deterministic=False`'s.
+    """
     calls = functools.partial(_case(model, tokens)[0].calls, fused_experts)
     modes = [True, False] if both_sums else [True]
     contenders = [[call for mode in modes for call in calls(tactic=t, deterministic=mode)] for t in tactics]
-    return timer.race(contenders, seconds)
+    return timer.samples(contenders, seconds)

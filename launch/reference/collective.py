@@ -47,8 +47,9 @@ def allreduce(inputs: Sequence[Tensor | ExpertOutputs], norm: Norm | None = None
         residual = _rms_norm(residual, norm.pre_weight, norm)
     if norm.residual is not None:
         residual = residual + norm.residual
-    out, outputs = _rms_norm(residual, norm.weight, norm).to(dtype), norm._options.outputs
-    residual = residual.to(dtype) if norm.residual_out is None else norm.residual_out.copy_(residual)
+    residual, outputs = residual.to(dtype), norm._options.outputs
+    out = _rms_norm(_widen(residual), norm.weight, norm).to(dtype)
+    residual = residual if norm.residual_out is None else norm.residual_out.copy_(residual)
     quant, scales = quantize(out, norm.quant, norm.quant_scale) if norm.quant else (None, None)
     return Normed(
         out if "out" in outputs else None, residual if "residual" in outputs else None, quant, scales

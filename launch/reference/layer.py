@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cute_kernels.specs.routing import LARGEST_LOGIT
 from launch.experts import Experts
 from launch.planning.weights import ExpertOptions
 from launch.quantized import Quantized
@@ -46,16 +47,17 @@ def _ranking(merits: Tensor) -> Tensor:
 
 
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    logits = _widen(logits)
+    logits = _nan_last(_widen(logits)).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
     router._options.check_experts(logits.shape[1])
     scores = _SCORINGS[router.scoring](logits)
-    merits = logits if router.bias is None and router.groups == 1 else scores
+    terms = 1 if router.groups == 1 or router.group_scoring == "max" else 2  # of a group's score
+    merits = logits if router.bias is None and terms == 1 else scores
     if router.bias is not None:
         merits = merits + router.bias.to(merits.dtype)
     ranking = _ranking(merits)
     if router.groups > 1:
         size = logits.shape[1] // router.groups
-        group_merits = _nan_last(merits).unflatten(1, (router.groups, size)).topk(2).values.sum(-1)
+        group_merits = _nan_last(merits).unflatten(1, (router.groups, size)).topk(terms).values.sum(-1)
         shut_out = _ranking(group_merits).argsort(-1) >= router._options.top_groups
         ranking = ranking.gather(1, shut_out.gather(1, ranking // size).byte().argsort(dim=-1, stable=True))
     ids = ranking[:, : router.top_k]

@@ -6,12 +6,23 @@ Torch's allocator keeps scratch apart between streams, and alive for as long as 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from launch.planning.plan import Outputs
+from cute_kernels.specs.base import round_up
+from launch.planning.plan import POOLS, Outputs
+
+_COARSEST_STEP = 2**30
+
+
+def _rounded(size: int) -> int:
+    """Returns the next power of two, or whole GiB. Torch would keep a block of every size that it saw."""
+    return round_up(size, min(_COARSEST_STEP, 1 << (size - 1).bit_length()))
 
 
 class Allocator:
     def __init__(self, wanted: Outputs, device: torch.device) -> None:
         self._device, self._gpu = device, device.index if device.type == "cuda" else None
+        wanted = wanted | {
+            pool: ((_rounded(*wanted[pool][0]),), torch.uint8) for pool in POOLS & wanted.keys()
+        }
         self._wanted = [
             (name, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
             for name, (shape, dtype) in wanted.items()

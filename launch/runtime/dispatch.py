@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,12 @@ from launch.planning.tactic import Gpu
 from launch.runtime import driver
 from launch.runtime.allocator import Allocator
 from launch.runtime.program import Program
+from launch.runtime.storage import SURELY_MAPPED, ensure_memory
 
 Planner = Callable[..., Plan]
 H100 = Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132)  # what is planned for where there is no GPU
 B200 = Gpu("NVIDIA B200", "sm_100a", 148)
+B300 = Gpu("NVIDIA B300", "sm_103a", 148)
 
 
 class _DryRun(NamedTuple):
@@ -44,6 +46,14 @@ def dry_run(gpu: Gpu = H100) -> Iterator[list[KernelSpec]]:
         yield state.specs
     finally:
         _dry_run.reset(token)
+
+
+def kernels_of(gpu: Gpu, call: Callable[[], object]) -> list[KernelSpec]:
+    """Makes the call dry, and returns its kernels. No exception can leave later calls dry."""
+    state, context = _DryRun(gpu, []), copy_context()
+    context.run(_dry_run.set, state)
+    context.run(call)
+    return state.specs
 
 
 def is_dry() -> bool:
@@ -108,6 +118,8 @@ def _check_workspace_apart(addresses: dict[str, int], size: int) -> None:
 def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> dict[str, torch.Tensor]:
     """Runs `planner`'s plan, and returns `tensors` with those that it allocated."""
     signature, addresses = describe(tensors)
+    if min(addresses.values(), default=0) < SURELY_MAPPED and ensure_memory(tensors):
+        signature, addresses = describe(tensors)
     prepare = _prepare_once if _dry_run.get() is None else _prepare
     allocator, workspace_bytes, launch = prepare(planner, signature, options)
     if workspace_bytes:
@@ -120,6 +132,7 @@ def execute(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> di
 def rehearse(planner: Planner, tensors: dict[str, Any], *options: Hashable) -> dict[str, torch.Tensor]:
     """Raises what `execute` would, and launches nothing."""
     _check_once(planner, describe(tensors)[0], options)
+    ensure_memory(tensors)
     return tensors
 
 

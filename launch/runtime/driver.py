@@ -4,9 +4,8 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from cuda.bindings import driver as cu
@@ -18,12 +17,33 @@ from launch.runtime import compiler
 from launch.runtime.cache import Binary
 from launch.runtime.frame import TENSOR_MAP_BYTES
 
+Result = TypeVar("Result")
+
+# Versions of CUDA, as the driver reports them.
+_OLDEST_CUDA = 12040  # R550, the first driver that can say what parameters a kernel takes
+_LAST_CUDA_WITH_TMA_BUG = 13010
+_ELEMENT_BYTES = 2  # every tensor map is of 16-bit words
+_LARGE_TENSOR_BYTES = 128 * 1024
+_LARGE_TENSOR_BIT = 85  # of a tensor map
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, if it has one."""
     if result[0]:
         raise RuntimeError(f"the CUDA driver reported {result[0].name}")
     return result[-1]
+
+
+@functools.cache
+def cuda_version() -> int:
+    """Returns the newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+    version: int = checked(cu.cuDriverGetVersion())
+    if version < _OLDEST_CUDA:
+        raise RuntimeError(
+            f"this NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}; "
+            "cute-moe needs driver R550 (CUDA 12.4) or later"
+        )
+    return version
 
 
 def describe_gpu(index: int) -> Gpu:
@@ -42,26 +62,50 @@ class Device:
 
     def __init__(self, index: int) -> None:
         self.index, self.gpu = index, describe_gpu(index)
+        self._driver_major = cuda_version() // 1000
         checked(cu.cuInit(0))
-        self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
+        self._handle = checked(cu.cuDeviceGet(index))
+        self.context = checked(cu.cuDevicePrimaryCtxRetain(self._handle))
         self._functions: dict[KernelSpec, Any] = {}
-        self._loading = threading.Lock()  # so that threads do not each compile the same kernel
+        self._loading = threading.Lock()  # so that threads do not each load the same kernel
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        checked(cu.cuCtxPushCurrent(self.context))
+    def is_current(self) -> bool:
+        """Whether the thread's context is on this GPU: the primary one, or a green context."""
+        error, handle = cu.cuCtxGetDevice()
+        return not error and int(handle) == int(self._handle)
+
+    def in_primary_context(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls the function, and then restores the thread's context.
+
+        Unlike a push and a pop, that is right wherever a signal handler's exception arrives.
+        """
+        previous = checked(cu.cuCtxGetCurrent())
         try:
-            yield
+            checked(cu.cuCtxSetCurrent(self.context))
+            return function(*arguments)
         finally:
-            cu.cuCtxPopCurrent()
+            cu.cuCtxSetCurrent(previous)
 
     def functions(self, specs: Sequence[KernelSpec]) -> list[Any]:
         if any(spec not in self._functions for spec in specs):
-            with self._loading, self.current():
+            with self._loading:
                 missing = [spec for spec in specs if spec not in self._functions]
-                for spec, binary in compiler.binaries(missing, self.gpu.arch).items():
-                    self._functions[spec] = _load(spec, binary)
+                for spec, binary in compiler.binaries(
+                    missing, self.gpu.arch, None, self._driver_major
+                ).items():
+                    self._functions[spec] = self.in_primary_context(_load, spec, binary)
         return [self._functions[spec] for spec in specs]
+
+    def peak_bandwidth(self) -> float:
+        """Returns the bytes a second that its memory's clock and bus allow."""
+        attributes = cu.CUdevice_attribute
+        kilohertz = checked(
+            cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, self._handle)
+        )
+        bits = checked(
+            cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, self._handle)
+        )
+        return float(2 * 1000 * kilohertz * bits / 8)  # two transfers in each cycle
 
 
 device = functools.cache(Device)
@@ -77,9 +121,24 @@ def _load(spec: KernelSpec, binary: Binary) -> Any:
     answers = [cu.cuFuncGetParamInfo(function, i) for i in range(len(expected))]
     if (sizes := [size for error, _, size in answers if not error]) != expected:
         raise RuntimeError(
-            f"DSL {binary.dsl_version} gave {spec} parameters of {sizes} bytes, not {expected}"
+            f"DSL {binary.toolchain.dsl_version} gave {spec} parameters of {sizes} bytes, not {expected}"
         )
     return function
+
+
+def _mended(tensor_map: bytes, layout: BoxLayout) -> bytes:
+    """Applies NVIDIA's workaround for Blackwell, whose TMA can fault on a small tensor that has gaps.
+
+    Older drivers may mark such a tensor as large. Hopper ignores the mark.
+    """
+    strides = (_ELEMENT_BYTES, *layout.pitches)
+    span = _ELEMENT_BYTES + sum(
+        (size - 1) * stride for size, stride in zip(layout.sizes, strides, strict=True)
+    )
+    if span >= _LARGE_TENSOR_BYTES or cuda_version() > _LAST_CUDA_WITH_TMA_BUG:
+        return tensor_map
+    bits = int.from_bytes(tensor_map, "little") & ~(1 << _LARGE_TENSOR_BIT)
+    return bits.to_bytes(TENSOR_MAP_BYTES, "little")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -99,4 +158,4 @@ def encode_tensor_map(layout: BoxLayout, address: int) -> bytes:
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
-    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+    return _mended(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), layout)

@@ -5,8 +5,12 @@ import uuid
 from pathlib import Path
 
 
-def user_folder(xdg_variable: str, default: str) -> Path:
-    return Path(os.environ.get(xdg_variable) or default).expanduser() / "cute-moe"
+def user_folder(xdg_variable: str, default: str) -> Path | None:
+    """Returns None for a user with no home, as in a container that runs under an unknown uid."""
+    try:
+        return Path(os.environ.get(xdg_variable) or default).expanduser() / "cute-moe"
+    except RuntimeError:
+        return None
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -1,7 +1,6 @@
 """A plan made ready to launch, so that a call does little more than call the driver."""
 
 import ctypes
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,30 +31,45 @@ def _configure(launch: Launch) -> Any:
     return config
 
 
+class _Arguments:
+    """What the driver reads during a call's launches: their parameters, grids and stream."""
+
+    def __init__(self, launches: list[Launch], functions: list[Any]) -> None:
+        self.frame = Frame(launches, encode_tensor_map)
+        parameters = map(ctypes.addressof, self.frame.pointers)
+        self.launches = list(zip(map(_configure, launches), functions, parameters, strict=True))
+        self.stream = 0
+
+
 class Program:
+    """A call takes a set of arguments for itself, and returns it only once it has launched everything.
+
+    So threads need no lock, and a set that an exception left half changed is never used again.
+    """
+
     def __init__(self, device: Device, launches: list[Launch]) -> None:
         self._device, self._context = device, int(device.context)
-        self._frame = Frame(launches, encode_tensor_map)
-        functions = device.functions([launch.spec for launch in launches])
-        parameters = map(ctypes.addressof, self._frame.pointers)
-        self._launches = list(zip(map(_configure, launches), functions, parameters, strict=True))
-        self._stream = 0
-        self._lock = threading.Lock()  # the driver reads the frame with the GIL released
+        self._launches, self._functions = launches, device.functions([launch.spec for launch in launches])
+        self._idle: list[_Arguments] = []
 
     def launch(self, addresses: Mapping[str, int]) -> None:
-        if int(cu.cuCtxGetCurrent()[1]) == self._context:
+        # A green context is kept, since the default stream is a different one in each context.
+        if int(cu.cuCtxGetCurrent()[1]) == self._context or self._device.is_current():
             self._launch(addresses)
         else:  # another device is current, or this thread has not used CUDA yet
-            with self._device.current():
-                self._launch(addresses)
+            self._device.in_primary_context(self._launch, addresses)
 
     def _launch(self, addresses: Mapping[str, int]) -> None:
+        try:
+            arguments = self._idle.pop()
+        except IndexError:
+            arguments = _Arguments(self._launches, self._functions)
+        arguments.frame.fill(addresses)
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        with self._lock:
-            self._frame.fill(addresses)
-            if stream != self._stream:
-                self._stream = stream
-                for config, _, _ in self._launches:
-                    config.hStream = stream
-            for config, function, parameters in self._launches:
-                checked(cu.cuLaunchKernelEx(config, function, parameters, 0))
+        if stream != arguments.stream:
+            arguments.stream = stream
+            for config, _, _ in arguments.launches:
+                config.hStream = stream
+        for config, function, parameters in arguments.launches:
+            checked(cu.cuLaunchKernelEx(config, function, parameters, 0))
+        self._idle.append(arguments)

@@ -1,16 +1,15 @@
 """Runs functions in another process, so that a crash or a hang there costs only that call.
 
-`multiprocessing` would import the caller's main module again, and with it torch and the model.
+A `multiprocessing.Process` would import the caller's main module again, and with it torch and the model.
 """
 
 import os
-import pickle
-import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +48,17 @@ class Worker:
         if self._process is not None:
             self._process.kill()
             self._process = None
-        with suppress(BrokenPipeError):  # a request was still on its way
-            self._resources.close()
+        self._resources.close()
 
     def _call(self, function: str, arguments: tuple[object, ...], timeout: float) -> Any:
-        if self._process is None:
-            self._start()
         try:
-            self._send((function, arguments))
-            replies = select.poll()
-            replies.register(self._process.stdout, select.POLLIN)
-            if not replies.poll(1000 * timeout):
+            if self._process is None:
+                self._start()
+            self._connection.send((function, arguments))
+            if not self._connection.poll(timeout):
                 raise WorkerError(f"no answer in {timeout:.0f} s")
-            succeeded, result = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            succeeded, result = self._connection.recv()
+        except (EOFError, ConnectionError):
             status = self._process.wait()
             self._log.seek(0)
             printed = self._log.read()[-2000:].decode(errors="replace")
@@ -73,13 +69,17 @@ class Worker:
 
     def _start(self) -> None:
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = [sys.executable, str(Path(__file__).with_name("serve.py"))]
-        pipe, environment = subprocess.PIPE, os.environ | self._environment
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
+        ours, theirs = Pipe()
+        self._connection = self._resources.enter_context(ours)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, str(Path(__file__).with_name("serve.py")), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=os.environ | self._environment,
+                pass_fds=[theirs.fileno()],
+            )
         self._process = self._resources.enter_context(process)
         # An import hook, as in an editable install, may be all that found these packages.
-        self._send([*sys.path, str(Path(__file__).parents[2])])
-
-    def _send(self, message: object) -> None:
-        pickle.dump(message, self._process.stdin)
-        self._process.stdin.flush()
+        self._connection.send([*sys.path, str(Path(__file__).parents[2])])

@@ -78,5 +78,7 @@ def fields_of(config: object) -> dict[str, Any]:
     for family, implied in _FAMILIES.items():
         if str(config.get("model_type")).startswith(family):
             fields |= implied
+    if fields.get("groups", 1) != 1 and not fields.get("selection_bias"):  # as in DeepSeek-V2
+        fields["group_scoring"] = "max"
     fields["dtype"] = DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", "bfloat16")
     return fields | _format_of(config.get("quantization_config") or {})

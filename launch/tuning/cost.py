@@ -41,7 +41,8 @@ class Constants(NamedTuple):
     lone_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
 
 
-CONSTANTS = {"sm_90a": Constants(), "sm_100a": Constants(memory_rate=6000.0)}
+_BLACKWELL = Constants(memory_rate=6000.0)
+CONSTANTS = {"sm_90a": Constants(), "sm_100a": _BLACKWELL, "sm_103a": _BLACKWELL}
 
 
 def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]:

@@ -35,6 +35,7 @@ class Model:
     selection_bias: bool = False
     groups: int = 1
     top_groups: int = 1
+    group_scoring: str = "top2"
     scale: float = 1.0
     activation: str = "silu"
     gated: bool = True
@@ -91,6 +92,7 @@ class Model:
             bias=torch.zeros(self.experts, device=device) if self.selection_bias else None,
             groups=self.groups,
             top_groups=self.top_groups,
+            group_scoring=self.group_scoring,
             scale=self.scale,
         )
 
@@ -134,7 +136,7 @@ def _load(name: str | Path) -> Model:
     try:
         model = Model(**fields_of(json.loads(path.read_bytes())))  # given bytes, `json` accepts a BOM
         _check(model)
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is not a usable config of an MoE model: {error}") from error
     return model
 

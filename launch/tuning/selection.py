@@ -10,7 +10,7 @@ from launch.planning.operand import expect_type
 from launch.planning.tactic import AllreduceShape, Gpu, LayerShape, Tactic
 from launch.runtime.dispatch import forget_plans
 from launch.tuning import cost, tables
-from launch.tuning.space import bucket_of, tiles_for
+from launch.tuning.space import BUCKETS, bucket_of, nearby_bucket, reach, tiles_for
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,25 @@ def reload_tables() -> None:
 
 
 def choose(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
-    if buckets := _tables().get(tables.Key(gpu, shape)):
-        bucket = bucket_of(tokens, sorted(buckets))
+    buckets = _tables().get(tables.Key(gpu, shape), {})
+    if bucket := nearby_bucket(tokens, buckets):
         entry, path = buckets[bucket]
         return Choice(entry.tactic, bucket, path, f"the fastest measured at {bucket} tokens, in {path}")
     bucket = bucket_of(tokens)
     firsts, seconds = cost.rank_tiles(gpu, shape, bucket, tiles_for(shape, gpu.mainloop))
+    lacking = f"a bucket near {tokens} tokens for this layer" if buckets else "this layer"
     reason = (
-        f"the cost model's pick for {bucket} tokens, since no table has this layer on {gpu.name}; "
+        f"the cost model's pick for {bucket} tokens, since no table has {lacking} on {gpu.name}; "
         "`python -m launch.profile` measures one"
     )
     tactic = Tactic(gemm1=firsts[0], gemm2=seconds[0], decode=cost.prefers_decode(shape, bucket))
     return Choice(tactic, bucket, None, reason)
+
+
+def boundaries(gpu: Gpu, shape: LayerShape) -> set[int]:
+    """Returns every token count after which `choose` may give another tactic."""
+    measured = _tables().get(tables.Key(gpu, shape), {})
+    return {*BUCKETS, *(end for n in measured for end in (reach(n).start - 1, n, reach(n).stop - 1))}
 
 
 def measured_strategies(gpu: Gpu, shape: AllreduceShape) -> dict[int, str]:
@@ -64,7 +71,7 @@ def _advise_once(gpu: Gpu) -> None:
 
 def _best(gpu: Gpu, shape: LayerShape, tokens: int) -> Tactic:
     choice = choose(gpu, shape, tokens)
-    if gpu.has_tcgen05 and choice.table is None:
+    if gpu.has_tcgen05(shape.format) and choice.table is None:
         _advise_once(gpu)
     return choice.tactic
 

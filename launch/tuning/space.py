@@ -1,12 +1,14 @@
 """The tiles worth considering, and the token counts at which they are compared."""
 
 import bisect
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection
 
 from cute_kernels.specs.tile import Tile
 from launch.planning.tactic import LayerShape
 
 BUCKETS = tuple(2**power for power in range(15))
+_OVERREACH = 1.25  # a bucket also serves counts up to this many times its own, if no larger one does
 
 # Each of these is the fastest, for some GEMM of a real model, at some token count.
 TILES = (
@@ -80,6 +82,18 @@ def tiles_for(shape: LayerShape, mainloop: str) -> tuple[Tile, ...]:
     return FP8_TILES if fp8 else TILES
 
 
-def bucket_of(tokens: int, buckets: Sequence[int] = BUCKETS) -> int:
-    """The smallest of the ascending `buckets` that holds the tokens, or else the largest."""
-    return buckets[min(bisect.bisect_left(buckets, tokens), len(buckets) - 1)]
+def bucket_of(tokens: int) -> int:
+    """Returns the smallest of `BUCKETS` that holds the tokens, or else the largest."""
+    return BUCKETS[min(bisect.bisect_left(BUCKETS, tokens), len(BUCKETS) - 1)]
+
+
+def reach(bucket: int) -> range:
+    """Returns the token counts that are near enough for a tactic measured at the bucket to serve them."""
+    is_saturated = bucket >= BUCKETS[-1]  # more tokens only make more waves of the same tiles
+    return range(bucket // 2 + 1, sys.maxsize if is_saturated else int(_OVERREACH * bucket) + 1)
+
+
+def nearby_bucket(tokens: int, buckets: Collection[int]) -> int | None:
+    """Returns the smallest bucket in reach that holds the tokens, or else the largest in reach, or None."""
+    near = [bucket for bucket in buckets if max(1, tokens) in reach(bucket)]
+    return min((bucket for bucket in near if bucket >= tokens), default=max(near, default=None))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from filelock import FileLock
 
-from cute_kernels.specs.tile import Tile
+from cute_kernels.specs.tile import MAINLOOPS, Tile
 from launch.planning.operand import expect_integer
 from launch.planning.tactic import AllreduceShape, AllreduceTactic, Gpu, LayerShape, Tactic
 from launch.runtime.files import user_folder, write_atomically
@@ -48,16 +48,42 @@ def _checkout_folder() -> Path | None:
     return root / "profiles" if (root / "pyproject.toml").is_file() and (root / "profiles").is_dir() else None
 
 
-def locations() -> list[Path]:
-    """Where tables are read from, the most trusted first. New tables go to the first."""
+def _chosen_location() -> Path | None:
     chosen = os.environ.get(VARIABLE)
-    places = [
-        Path(chosen).expanduser() if chosen else None,
-        _checkout_folder(),
-        user_folder("XDG_DATA_HOME", "~/.local/share") / "profiles",
-        _PACKAGE / "profiles",  # shipped in the wheel
-    ]
+    return Path(chosen).expanduser() if chosen else None
+
+
+def _user_folder() -> Path | None:
+    data = user_folder("XDG_DATA_HOME", "~/.local/share")
+    return data / "profiles" if data else None
+
+
+def locations() -> list[Path]:
+    """Returns where tables are read from, the most trusted first."""
+    places = [_chosen_location(), _checkout_folder(), _user_folder(), _PACKAGE / "profiles"]
     return list(dict.fromkeys(place for place in places if place))
+
+
+def _is_writable(path: Path) -> bool:
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    return not os.path.isdir(path) and folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def destinations(key: Key, out: Path | None) -> list[Path]:
+    """Returns where a new table goes. It raises if there is no such place, before any time is spent.
+
+    An installed package does not read a checkout's `profiles/`, so the user's folder gets the table too.
+    """
+    chosen = out or _chosen_location()
+    places = [chosen] if chosen else [place for place in (_checkout_folder(), _user_folder()) if place]
+    if not places:
+        raise ValueError("this user has no home folder to save the table in: choose a place with --out")
+    writable = [place for place in places if _is_writable(path_for(key, place))]
+    if not writable:
+        raise ValueError(
+            f"cannot write the table {path_for(key, places[0])}: choose another place with --out"
+        )
+    return writable
 
 
 def _is_file(location: Path) -> bool:
@@ -72,8 +98,13 @@ def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
     return record
 
 
-def _layer_tactic(fields: Mapping[str, Any]) -> Tactic:
-    return Tactic(**{**fields, "gemm1": Tile(**fields["gemm1"]), "gemm2": Tile(**fields["gemm2"])})
+def _tactic(key: Key, fields: Mapping[str, Any]) -> Tactic | AllreduceTactic:
+    if isinstance(key.shape, AllreduceShape):
+        return AllreduceTactic(**fields)
+    tiles = {gemm: Tile(**fields[gemm]) for gemm in ["gemm1", "gemm2"]}
+    for tile in tiles.values() if key.gpu.arch in MAINLOOPS else []:
+        key.gpu.check_tile(tile, key.shape.format)
+    return Tactic(**{**fields, **tiles})
 
 
 def _parse(document: Any) -> Tables:
@@ -85,11 +116,13 @@ def _parse(document: Any) -> Tables:
         shape = (
             _record(LayerShape, table["layer"]) if is_layer else _record(AllreduceShape, table["allreduce"])
         )
-        buckets = tables.setdefault(Key(_record(Gpu, table["gpu"]), shape), {})
+        key = Key(_record(Gpu, table["gpu"]), shape)
+        buckets = tables.setdefault(key, {})
         for bucket in table["buckets"]:
             expect_integer("tokens", bucket["tokens"], 1)
-            tactic = _layer_tactic(bucket["tactic"]) if is_layer else AllreduceTactic(**bucket["tactic"])
-            buckets[bucket["tokens"]] = Entry(tactic, dict(bucket.get("measured", {})))
+            buckets[bucket["tokens"]] = Entry(
+                _tactic(key, bucket["tactic"]), dict(bucket.get("measured", {}))
+            )
     return tables
 
 
@@ -98,7 +131,7 @@ def read(path: Path) -> Tables:
         return _parse(json.loads(path.read_bytes()))  # given bytes, `json` accepts a BOM and UTF-16
     except KeyError as error:
         raise TableError(f"{path} is not a usable tactic table: it lacks the field {error}") from error
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise TableError(f"{path} is not a usable tactic table: {error}") from error
 
 

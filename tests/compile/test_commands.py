@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from launch import fused_moe
-from launch.runtime import cache
+from launch.runtime import compiler
 from launch.runtime.dispatch import H100, dry_run
 from tests.host.support import MODEL, empty
 
@@ -39,7 +39,7 @@ def test_compile_fills_the_cache_for_every_token_count(profiles):
             fused_moe(
                 empty(tokens, 256), empty(tokens, 8), MODEL.make_experts("meta"), MODEL.make_router("meta")
             )
-    assert all(cache.read(spec, H100.arch) for spec in specs)
+    assert all(compiler.cached(spec, H100.arch) for spec in specs)
 
 
 @pytest.mark.parametrize(

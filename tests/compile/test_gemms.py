@@ -163,6 +163,9 @@ def test_mma(hopper, blackwell, spec):
         products += products // 2
     for listing in filter(None, [hopper.get(spec), blackwell[spec]]):
         assert gemm_opcodes(spec, listing)["IMMA" if spec.operand_dtype == "int8" else "HMMA"] == products
+        assert re.search(
+            r"LDSM(?:(?!SYNCS).)*FENCE\.VIEW\.ASYNC", listing.text, re.DOTALL
+        )  # before the release
 
 
 @pytest.mark.parametrize(
@@ -182,3 +185,13 @@ def test_tcgen05(blackwell, spec):
     assert opcodes["LDTM"] >= 2 * spec.tile.tokens // 32
     assert opcodes["UTCATOMSWS"] >= 2  # tensor memory is allocated and freed
     assert spec.buffers * spec.buffer_columns <= spec.allocated_columns <= tcgen05.COLUMNS
+
+
+def test_both_mainloops_compile_for_sm103():
+    portable, fast = (
+        using("mma", [gemm1(PORTABLE_TILES[0], quant=Quant("int8"))])[0],
+        by_blocks(TCGEN05_TILES[0])[1],
+    )
+    listings = listings_of([portable, fast], "sm_103a")
+    assert gemm_opcodes(portable, listings[portable])["IMMA"]
+    assert gemm_opcodes(fast, listings[fast])["UTCQMMA"]

@@ -1,4 +1,4 @@
-"""Every kernel but the grouped GEMM compiles for both architectures, as intended and without spills."""
+"""Every kernel but the grouped GEMM compiles for every architecture, as intended and without spills."""
 
 import dataclasses
 
@@ -54,6 +54,7 @@ PORTABLE = {
         for name, spec in DECODE.items()
     },
     "route in groups": (RouteSpec(GROUPED), {"REDUX"}),
+    "route by each group's best": (RouteSpec(dataclasses.replace(GROUPED, group_scoring="max")), {"REDUX"}),
     "route among 1024": (RouteSpec(LARGEST), {"REDUX"}),
     "route by softplus": (
         RouteSpec(RoutingRule(5, 1, "sqrt_softplus", False, 1, 1, "float16", None)),
@@ -96,13 +97,17 @@ PORTABLE = {
 }
 
 
+# sm103 has the instructions of sm100 that these use, so one of each family is enough there.
+FAMILIES = ["decode h by blocks", "decode y", "sort and quantise", "reduce", "sum and norm"]
+NAMES = {arch: FAMILIES if arch == "sm_103a" else list(PORTABLE) for arch in ARCHITECTURES}
+
+
 @pytest.fixture(scope="module")
 def listings():
-    return {arch: listings_of([spec for spec, _ in PORTABLE.values()], arch) for arch in ARCHITECTURES}
+    return {arch: listings_of([PORTABLE[name][0] for name in names], arch) for arch, names in NAMES.items()}
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.parametrize(("name", "arch"), [(name, arch) for arch, names in NAMES.items() for name in names])
 def test_portable_kernels(listings, name, arch):
     spec, expected = PORTABLE[name]
     opcodes = {opcode.replace("CREDUX", "REDUX") for opcode in checked_opcodes(spec, listings[arch][spec])}
@@ -111,5 +116,5 @@ def test_portable_kernels(listings, name, arch):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_only_blackwell_converts_to_fp4_in_one_instruction(listings, arch):
-    assert ("F2FP.SATFINITE.E2M1" in listings[arch][PORTABLE["sum and norm"][0]].text) == (arch == "sm_100a")
+    assert ("F2FP.SATFINITE.E2M1" in listings[arch][PORTABLE["sum and norm"][0]].text) == (arch != "sm_90a")
     assert "F2FP.SATFINITE.E4M3" in listings[arch][PORTABLE["sort and quantise"][0]].text

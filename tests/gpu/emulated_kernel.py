@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels.gemm import kernel
 from cute_kernels.gemm.context import Context
 from cute_kernels.numerics.vectors import widen
-from cute_kernels.primitives import memory, scalar, tmem
+from cute_kernels.primitives import memory, scalar, tma, tmem
 from cute_kernels.primitives.pipeline import arrive
 from cute_kernels.primitives.ptx import ptx
 from tests.gpu.emulated import BLOCK_BYTES
@@ -74,6 +74,7 @@ def multiply(dtype, sums, a, b, instruction, adds):
 
 def commit(barrier):
     memory.fence_device()
+    tma.fence_async_proxy()  # unlike the tensor cores, the emulation reads its operands by plain loads
     arrive(barrier)
 
 

@@ -36,7 +36,7 @@ FAMILIES = [
 
 
 def has_gpu():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() in [(9, 0), (10, 0)]
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() in [(9, 0), (10, 0), (10, 3)]
 
 
 def stop_if_dry():

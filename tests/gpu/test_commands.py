@@ -39,10 +39,10 @@ def test_a_profile_is_used_by_the_next_import(profiles, shipped):
     (table,) = profiles.glob("*.json")
     assert str(table) in printed
 
-    results = json.loads(python("-m", "launch.bench", *layer, "--tokens", "2,97", "--json"))["results"]
+    results = json.loads(python("-m", "launch.bench", *layer, "--tokens", "5,97", "--json"))["results"]
     selection.reload_tables()
     experts = model.make_experts("cuda")
-    for result, (tokens, bucket) in zip(results, [(2, 8), (97, 96)], strict=True):
+    for result, (tokens, bucket) in zip(results, [(5, 8), (97, 96)], strict=True):
         choice = explain(tokens, experts, model.top_k)
         assert (choice.bucket, choice.table) == (bucket, table)
         assert (result["tokens"], result["tactic"], result["profiled"]) == (tokens, str(choice.tactic), True)

@@ -21,7 +21,7 @@ from tests.gpu.support import (
     make_experts,
     stop_if_dry,
 )
-from tests.gpu.test_norm import as_bytes, assert_rounded, check_quantized
+from tests.gpu.test_norm import as_bytes, assert_normed, check_quantized
 
 TOKENS = [2**power for power in range(12)]
 
@@ -67,8 +67,7 @@ def test_sweep_of_sum_residual_and_norm(world, bias, weight, pre_norm):
         results = ranks.run(lambda rank, comm: allreduce(inputs[rank], comm, norm, strategy=strategy))
         assert_all_same(results)
         exact = reference.allreduce([reference.allreduce(inputs).double()], norm)
-        assert_rounded(results[0].out, exact.out)
-        assert_rounded(results[0].residual, exact.residual)
+        assert_normed(results[0], exact, norm)
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])

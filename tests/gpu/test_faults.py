@@ -5,8 +5,10 @@ import math
 
 import pytest
 import torch
+from cuda.bindings import driver as cu
 
 from launch import Experts, Router, fused_experts, fused_moe, reference
+from launch.runtime.driver import checked
 from tests.gpu.support import (
     DECODE,
     FAMILIES,
@@ -21,6 +23,7 @@ from tests.gpu.support import (
     poison,
     roomy_device,
     run_poisoned,
+    stop_if_dry,
     toy_experts,
 )
 
@@ -101,6 +104,33 @@ def test_nan_padding_stays_in_its_rows(tactic):
     clean = fused_moe(x, logits, experts, Router(2), tactic=tactic)
     x[::2], logits[::6], logits[2::6], logits[4::6] = math.nan, math.nan, -math.inf, math.inf
     assert_same(fused_moe(x, logits, experts, Router(2), tactic=tactic)[1::2], clean[1::2])
+
+
+def test_padding_with_any_logits_gives_zeros(tactic):
+    logits = torch.tensor([math.nan, -math.inf, math.inf])[:, None].repeat(1, 4)
+    assert_near(
+        fused_moe(torch.zeros(3, 128).bfloat16(), logits, make_experts(), Router(2), tactic=tactic), 0, 0
+    )
+
+
+def test_a_server_may_zero_its_pool_and_restore_only_the_tensors_that_it_gave(tactic):
+    whole, mask = make_experts(), torch.tensor([0, 1, 0, 1, 1, 0, 1], dtype=torch.bool)
+    inputs = make_inputs(40, whole, count=7)
+    expert_map = torch.tensor([-1, 0, -1, 1, 2, -1, 3], dtype=torch.int32)
+    expected = check_layer(*inputs, Experts(whole.w13, whole.w2, expert_map=expert_map), tactic)
+    stop_if_dry()
+    originals, pool = [whole.w13, whole.w2, mask], torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        given = [tensor.clone() for tensor in originals]
+        experts = Experts(*given[:2], expert_mask=given[2])
+    torch.cuda.synchronize()
+    for segment in pool.snapshot():
+        checked(cu.cuMemsetD8(segment["address"], 0, segment["total_size"]))
+    torch.cuda.synchronize()
+    assert not given[0].any()
+    for tensor, original in zip(given, originals, strict=True):
+        tensor.copy_(original)
+    assert_same(fused_experts(*inputs, experts, tactic=tactic), expected)
 
 
 def test_nan_in_an_unchosen_expert_reaches_nothing(tactic):

@@ -1,5 +1,9 @@
-"""No kernel leaves its buffers. Run as a module, this is the program that the sanitizer watches."""
+"""No kernel leaves its buffers or misuses a barrier.
 
+Run as a module, this is the program that the sanitizer watches.
+"""
+
+import dataclasses
 import itertools
 import os
 import shutil
@@ -91,6 +95,15 @@ def run_decodes():
             launch.fused_moe(x, torch.randn(tokens, 5), plain, Router(2), shared=x, tactic=DECODE)
 
 
+def run_portable():
+    for experts in [make_experts(5, 136, 88), quantized_experts("fp8_block", 5, 144, 80)]:
+        for tokens, tactic in itertools.product([1, 129], FAMILIES):
+            tile = dataclasses.replace(tactic.gemm1, mainloop="mma")
+            launch.fused_experts(
+                *uneven_inputs(tokens, experts), experts, tactic=Tactic(gemm1=tile, gemm2=tile)
+            )
+
+
 def run_allreduces():
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
@@ -103,18 +116,20 @@ PARTS = {
     "allreduce": run_allreduces,
     "formats": run_formats,
     "decode": run_decodes,
+    "portable": run_portable,
 }
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_memcheck_is_clean(part):
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_the_sanitizer_finds_nothing(tool, part):
     PARTS[part]()
     support.stop_if_dry()
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     watch = [
         "compute-sanitizer",
-        "--tool=memcheck",
+        f"--tool={tool}",
         "--error-exitcode=1",
         "--kernel-name",
         "kns=kernel_cutlass",

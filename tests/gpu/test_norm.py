@@ -18,6 +18,13 @@ def assert_rounded(actual, exact):
     assert_near(actual, exact, rtol=1.01 * ROUNDING[actual.dtype], atol=1e-5)
 
 
+def assert_normed(actual, exact, norm):
+    """The residual is the exact one, rounded, and `out` is the norm of that rounded residual."""
+    assert_rounded(actual.residual, exact.residual)
+    last_step = Norm(weight=norm.weight, weight_offset=norm.weight_offset, eps=norm.eps)
+    assert_rounded(actual.out, reference.allreduce([actual.residual.double()], last_step).out)
+
+
 def as_bytes(tensor):
     return tensor.view(torch.uint8)
 
@@ -57,8 +64,15 @@ def test_norms_against_float64(pre_norm, offset, side, dtype):
             eps=1e-3,
         )
         actual, exact = allreduce(x, None, norm), reference.allreduce([x.double()], norm)
-        assert_rounded(actual.out, exact.out)
-        assert_rounded(actual.residual, exact.residual)
+        assert_normed(actual, exact, norm)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_fused_steps_give_the_bits_of_an_addition_and_then_a_norm(dtype):
+    x, residual = torch.randn(2, 200, 2880).to(dtype)
+    fused = allreduce(x, None, Norm(residual=residual))
+    assert_same(fused.residual, x + residual)
+    assert_same(fused.out, allreduce(x + residual, None, Norm()).out)
 
 
 @pytest.mark.parametrize("hidden", [8, 64, 2880, 8448, 16392, 32768])

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import distributed
 
+from examples import tensor_parallel
 from examples.tensor_parallel import HIDDEN, TOKENS, make_blocks
 from launch import (
     Communicator,
@@ -109,6 +110,8 @@ def be_a_rank():
     with pytest.warns(UserWarning, match="several hosts"):
         distant = Communicator(max_tokens=64, hidden=256)
     assert distant.strategy(1) == "group"
+    with pytest.raises(ValueError, match="needs peer memory, but on rank 0, the group spans several hosts"):
+        allreduce(torch.ones(1, 256, device="cuda").bfloat16(), distant, strategy="one_shot")
     with torch.device("cuda"):
         results = parallel_layers(distant)
     assert_ranks_agree(results)
@@ -124,10 +127,7 @@ def be_a_compiled_rank():
 
 
 @pytest.fixture
-def torchrun(monkeypatch):
-    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
+def torchrun():
     def run(ranks, *arguments):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
@@ -152,14 +152,20 @@ def test_the_compiler_captures_a_sum_over_ranks(torchrun):
     assert torchrun(2, __name__, "compiled").count("is done") == 2
 
 
-def test_the_tensor_parallel_example(torchrun):
+def as_its_docstring_says(example):
+    command, *arguments = example.__doc__.strip().splitlines()[-1].split()
+    assert command == "torchrun"
+    return python("-m", "torch.distributed.run", *arguments)
+
+
+def test_the_tensor_parallel_example():
     if support.DRY:
         for comm in Communicator.local(2, max_tokens=TOKENS, hidden=HIDDEN, device="meta"):
             x = torch.empty(TOKENS, HIDDEN, dtype=torch.bfloat16, device="meta")
             for block in make_blocks(comm, "meta"):
                 block.warm_up(x)
     stop_if_dry()
-    (error,) = re.findall(r"differs from one GPU's by (\S+)", torchrun(2, "examples.tensor_parallel"))
+    (error,) = re.findall(r"differs from one GPU's by (\S+)", as_its_docstring_says(tensor_parallel))
     assert 0 < float(error) < support.TOLERANCE[torch.bfloat16]
 
 
@@ -189,6 +195,11 @@ def test_the_benchmark_times_nccl_and_separate_steps(torchrun):
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:  # as under Ray or SLURM, the rank sees only its own GPU
+        visible = os.environ.get(
+            "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
+        ).split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(os.environ["LOCAL_RANK"]) % len(visible)]
     with torchrun_group():
         be_a_compiled_rank() if sys.argv[1:] else be_a_rank()
     os.write(1, b"a rank is done\n")

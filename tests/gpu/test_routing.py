@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from launch import Router, fused_experts, fused_moe, reference, route, sort_by_expert
-from tests.gpu.support import SMALL, assert_accurate, assert_near, assert_same, make_experts
+from tests.gpu.support import (
+    DECODE,
+    SMALL,
+    assert_accurate,
+    assert_near,
+    assert_same,
+    make_experts,
+    toy_experts,
+)
 
 ROUTERS = {
     "softmax": (128, False, {"top_k": 8}),
@@ -20,6 +28,8 @@ ROUTERS = {
     ),
     "groups across lanes": (60, True, {"top_k": 7, "scoring": "sigmoid", "groups": 3, "top_groups": 2}),
     "32 pairs": (64, False, {"top_k": 6, "scoring": "sqrt_softplus", "groups": 32, "top_groups": 3}),
+    "deepseek-v2": (160, False, {"top_k": 6, "groups": 8, "top_groups": 3, "group_scoring": "max"}),
+    "biased groups of one": (24, True, {"top_k": 3, "groups": 24, "top_groups": 5, "group_scoring": "max"}),
     "kimi": (384, True, {"top_k": 8, "scoring": "sigmoid", "scale": 2.827}),
     "deepseek-v4": (256, True, {"top_k": 6, "scoring": "sqrt_softplus", "scale": 1.5}),
     "llama4": (128, False, {"top_k": 1, "scoring": "sigmoid", "renormalize": False}),
@@ -43,17 +53,32 @@ def test_route_matches_float64(name, dtype):
 
 
 @pytest.mark.parametrize("name", ROUTERS)
-def test_rows_of_nan_and_inf_choose_valid_experts_and_disturb_no_other(name):
+def test_rows_of_nan_and_inf_get_valid_experts_and_finite_weights_and_disturb_no_other(name):
     experts, router = make_router(name)
     logits = torch.randn(9, experts)
     clean = route(logits, router)
     logits[0:6:2] = torch.tensor([math.nan, -math.inf, math.inf])[:, None]
+    logits[6, ::3], logits[8, ::2], logits[8, -1] = math.nan, -math.inf, math.inf
     ids, weights = route(logits, router)
+    assert_near(weights, reference.route(logits, router)[1], rtol=1e-5)
+    assert_near(weights.isfinite(), 1, rtol=0)
     ascending = ids.sort().values
     assert_same(ascending.clamp(0, experts - 1), ascending)
     assert_same(ascending.diff().clamp(min=1), ascending.diff())
     assert_same(ids[1::2], clean[0][1::2])
     assert_same(weights[1::2], clean[1][1::2])
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, 2), ({"group_scoring": "max"}, 0)])
+def test_a_group_can_score_its_best_alone(options, expected):
+    x, logits = torch.ones(1, 128).bfloat16(), torch.tensor([[3, -9, 2.5, 2.5]])
+    router, wanted = (
+        Router(1, groups=2, top_groups=1, **options),
+        torch.tensor([[expected]], dtype=torch.int32),
+    )
+    assert_same(route(logits, router)[0], wanted)
+    for tactic in [SMALL, DECODE]:
+        assert_near(fused_moe(x, logits, toy_experts(), router, tactic=tactic), 0.7311 * (expected + 1), 8e-3)
 
 
 def test_negative_logits():

@@ -1,13 +1,17 @@
 """Graphs, streams, threads and overlapped launches."""
 
+import contextlib
 import functools
+import itertools
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.cuda import green_contexts
 
 import launch
-from launch import Router, fused_experts, fused_moe
+from launch import Norm, Router, fused_experts, fused_moe
 from launch.planning.plan import Launch, Plan, Ref
 from launch.runtime.dispatch import execute
 from tests.gpu.late_copy import LateCopyParams, LateCopySpec
@@ -116,6 +120,65 @@ def test_a_thread_that_has_never_used_cuda():
     stop_if_dry()
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(fused_experts, *inputs, experts, tactic=SMALL).result(), expected)
+
+
+@pytest.mark.parametrize("tactic", [SMALL, DECODE], ids=str)
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_calls_in_a_green_context_follow_the_work_before_them(tactic, own_stream):
+    experts, (source, x), logits = make_experts(), torch.randn(2, 9, 128).bfloat16(), torch.randn(9, 4)
+    call = functools.partial(fused_moe, x, logits, experts, Router(2), norm=Norm(), tactic=tactic)
+    x.copy_(source)
+    expected = call().out
+    stop_if_dry()
+    green = green_contexts.GreenContext.create(num_sms=32, device_id=torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with contextlib.ExitStack() as stack:
+        if own_stream:
+            stack.enter_context(torch.cuda.stream(green.Stream()))
+        else:
+            green.set_context()
+            stack.callback(green.pop_context)
+        for _ in range(20):
+            x.zero_()
+            torch.cuda._sleep(10**6)
+            x.copy_(source)
+            assert_same(call().out, expected)
+
+
+def test_calls_after_a_signal_handlers_exception_go_to_their_own_streams():
+    experts = make_experts()
+    x, ids, weights = make_inputs(300, experts)
+    source, expected = x.clone(), check_layer(x, ids, weights, experts)
+    stop_if_dry()
+    torch.cuda.synchronize()
+    call = functools.partial(fused_experts, x, ids, weights, experts, tactic=SMALL)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay, stream in zip(range(1, 300), itertools.cycle([torch.cuda.Stream() for _ in range(2)])):
+            with torch.cuda.stream(stream):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, delay * 3e-7 + 1e-6)
+                    while True:
+                        call()
+                x.zero_()
+                torch.cuda._sleep(10**6)
+                x.copy_(source)
+                assert_same(call(), expected)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_rising_token_counts_reserve_little_more_than_the_largest_needs():
+    experts = make_experts(8, 1024, 512)
+    x, ids, weights = make_inputs(8192, experts, 8)
+    for tokens in [1, 8192]:
+        fused_experts(x[:tokens], ids[:tokens], weights[:tokens], experts, tactic=SMALL)
+    stop_if_dry()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for rows in (slice(tokens) for tokens in range(64, 8193, 64)):
+        fused_experts(x[rows], ids[rows], weights[rows], experts, out=x[rows], tactic=SMALL)
+    assert torch.cuda.memory_reserved() - before < 4 * launch.workspace_size(8192, experts, 8)
 
 
 def plan_late_copy(gpu, operands):

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from cute_kernels.specs.tile import MAINLOOPS
-from launch import Tactic, reference
+from launch import Tactic, fused_experts, reference
 from launch.planning import gemms
 from launch.runtime.dispatch import forget_plans
 from launch.tuning.space import TCGEN05_TILES
 from tests.gpu import support, test_quantized
 from tests.gpu.emulated import BLOCK_BYTES, EmulatedSpec
 from tests.gpu.formats import VARIANTS, quantized_experts, uneven_inputs
+from tests.gpu.neighbour import wrong_beside_noise
 from tests.gpu.support import assert_accurate, check_layer, make_experts, make_inputs, poison, run_poisoned
 from tests.gpu.test_layer import ids_with_loads
 
@@ -47,6 +48,8 @@ def test_every_tile_with_block_scales(tactic):
 
 @pytest.mark.parametrize("variant", [variant for variant in VARIANTS if "smooth" not in variant])
 def test_every_format(variant):
+    if "int8" in variant and not support.DRY and torch.cuda.get_device_capability() == (10, 3):
+        pytest.skip("sm103 has no tcgen05 for INT8")
     experts = quantized_experts(variant, dtype=torch.float16, bias=torch.float16)
     test_quantized.check_steps(*uneven_inputs(150, experts, dtype=torch.float16), experts, MIXED)
 
@@ -60,3 +63,10 @@ def test_biases_and_every_way_to_sum(options):
     x, ids, weights = make_inputs(200, experts, 3, count=6)
     added = run_poisoned(x, ids, weights, experts, tactic=MIXED, deterministic=False)
     assert_accurate(added, reference.fused_experts(x.double(), ids, weights, experts))
+
+
+@pytest.mark.parametrize("variant", [None, "fp8_block"])
+def test_beside_a_noisy_neighbour(variant):
+    experts = quantized_experts(variant, 8, 2048, 256) if variant else make_experts(8, 2048, 256)
+    inputs = uneven_inputs(40, experts)
+    assert wrong_beside_noise(lambda: fused_experts(*inputs, experts, tactic=MIXED), 100) == 0

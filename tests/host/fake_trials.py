@@ -30,6 +30,10 @@ def ceilings(model):
     return "ceilings"
 
 
+def bandwidth_share():
+    return float(os.environ.get("BANDWIDTH_SHARE", "0.95"))
+
+
 def prepare(model, tokens):
     return Demand(bytes=2e8, flops=3e9)
 
@@ -52,9 +56,10 @@ def _cost(tile, best):
 def race(model, tokens, tactics, seconds, both_sums):
     if any("fails when timed" in _faults(tactic) for tactic in tactics):
         raise RuntimeError("a launch failure")
-    return [
+    medians = [
         float(os.environ["DECODE_US"])
         if t.decode
         else 100.0 + sum(_cost(getattr(t, gemm), best) for gemm, best in BEST.items())
         for t in tactics
     ]
+    return [[us, us, us * float(os.environ.get("SLOWEST_ROUND", "1.05"))] for us in medians]

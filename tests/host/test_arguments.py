@@ -70,6 +70,7 @@ def test_a_mask_must_flag_as_many_experts_as_are_held():
         ({"groups": 4, "top_groups": 5}, "top_groups=5; it must be from 1 to 4"),
         ({"groups": 3, "top_groups": 1}, "groups=3 must split 8 experts"),
         ({"groups": 4, "top_groups": 1, "top_k": 3}, "top_k=3, but only 2 experts can be chosen"),
+        ({"group_scoring": "sum"}, "group_scoring='sum'; it must be one of 'top2', 'max'"),
         ({"top_k": 9}, "top_k=9, but only 8"),
         ({"scale": float("nan")}, "scale=nan"),
         ({"bias": empty(7)}, "bias has shape [7]; it must be [E=8]"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launch import bench, cli
-from launch.profiling import benchmark, timer
+from launch.profiling import benchmark, contention, timer
 from launch.runtime import driver
 from launch.runtime.dispatch import H100
 
@@ -28,6 +28,7 @@ def run(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(driver, "current_gpu", lambda: H100)
     monkeypatch.setattr(timer, "measure_ceilings", lambda *_: timer.Ceilings(3.0, 600.0))
+    monkeypatch.setattr(contention, "bandwidth_share", lambda: 0.95)
     monkeypatch.setattr(benchmark, "measure", measure)
     return run
 
@@ -62,3 +63,10 @@ def test_a_plot_that_cannot_be_drawn_is_refused_before_timing(run, arguments, me
 def test_missing_matplotlib_names_the_extra(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "cute-moe[plot]" in run("--plot")[2]
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_busy_gpu_is_reported(run, monkeypatch):
+    assert "another program" not in run()[2]
+    monkeypatch.setattr(contention, "bandwidth_share", lambda: 0.45)
+    assert "warning: another program seems to be using the GPU" in run()[2]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from dataclasses import replace
 
 import pytest
 import typer
@@ -12,8 +13,8 @@ from cute_kernels.specs.gemm import ISSUER_REGISTERS, GemmSpec
 from launch import Tactic, Tile, fused_moe
 from launch import compile as compile_command
 from launch.planning.formats import FORMATS
-from launch.runtime import cache, compiler
-from launch.runtime.dispatch import B200, H100, dry_run
+from launch.runtime import compiler
+from launch.runtime.dispatch import B200, B300, H100, dry_run
 from launch.tuning import selection, tables
 from launch.tuning.models import PRESETS, resolve
 from launch.tuning.space import TCGEN05_TILES
@@ -37,9 +38,16 @@ def mainloops_of(specs):
 @pytest.mark.parametrize("quant", [None, *FORMATS])
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_model_and_format_is_portable_by_default(name, quant):
-    specs = kernels_of(resolve(name, quant=quant), [1, 4, 300, 20_000])
-    assert mainloops_of(specs) == {"mma"}
-    assert all(B200.arch in spec.architectures for spec in specs)
+    for gpu in [B200, B300]:
+        specs = kernels_of(resolve(name, quant=quant), [1, 4, 300, 20_000], gpu)
+        assert mainloops_of(specs) == {"mma"}
+        assert all(gpu.arch in spec.architectures for spec in specs)
+
+
+def test_only_int8_lacks_tcgen05_on_the_b300():
+    assert layer_plan(9, resolve(quant="fp8_block"), choice=FAST, gpu=B300).launches
+    with pytest.raises(ValueError, match="cannot run on NVIDIA B300, whose tcgen05 has no INT8"):
+        layer_plan(9, resolve(quant="int8_channel"), choice=FAST, gpu=B300)
 
 
 def test_one_line_advises_profiling_until_there_is_a_table(profiles, caplog):
@@ -66,16 +74,20 @@ def test_another_architectures_mainloop_is_refused(gpu, mainloop):
         layer_plan(9, choice=Tactic(gemm1=tile, gemm2=tile), gpu=gpu)
 
 
-def test_the_compile_command_lists_both_mainloops(profiles, monkeypatch):
+@pytest.mark.parametrize(
+    ("gpu", "quant", "mainloops"),
+    [(B200, None, {"mma", "tcgen05"}), (B300, None, {"mma", "tcgen05"}), (B300, "int8_channel", {"mma"})],
+)
+def test_the_compile_command_lists_the_mainloops_that_run(profiles, monkeypatch, gpu, quant, mainloops):
     asked = {}
     monkeypatch.setattr(compiler, "binaries", lambda specs, arch, _: asked.update({arch: specs}))
-    monkeypatch.setattr(cache, "read", lambda *_: True)
+    monkeypatch.setattr(compiler, "cached", lambda *_: True)
     app = typer.Typer()
     app.command()(compile_command.main)
-    sizes = "--experts 8 --top-k 2 --hidden 256 --intermediate 128"
-    assert "sm100 kernels" in CliRunner().invoke(app, f"{sizes} --arch sm_100a --ranks 2").output
-    assert mainloops_of(asked["sm_100a"]) == {"mma", "tcgen05"}
-    assert set(kernels_of(MODEL, [1, 5, 17, 300, 100_000])) <= asked["sm_100a"]
+    options = f"--experts 8 --top-k 2 --hidden 256 --intermediate 128 --quant {quant or 'none'} --ranks 2"
+    assert f"sm{gpu.arch[3:-1]} kernels" in CliRunner().invoke(app, f"{options} --arch {gpu.arch}").output
+    assert mainloops_of(asked[gpu.arch]) == mainloops
+    assert set(kernels_of(replace(MODEL, quant=quant), [1, 5, 17, 300, 100_000], gpu)) <= asked[gpu.arch]
 
 
 def tcgen05_specs():

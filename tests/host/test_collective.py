@@ -2,14 +2,18 @@
 
 import dataclasses
 import math
+import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import _symmetric_memory
 
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange
 from launch import Communicator, ExpertOutputs, Norm, allreduce, fused_moe, reference
+from launch.comm import peers
 from launch.planning.tactic import AllreduceShape, AllreduceTactic
 from launch.profiling import kernels
 from launch.runtime.dispatch import H100, dry_run
@@ -71,16 +75,17 @@ def test_default_strategies(profiles, world, limit):
 
 
 def test_a_table_chooses_the_strategy_unless_it_does_not_fit(profiles):
-    winners = {1: "two_shot_pull", 8: "group", 96: "one_shot"}
+    winners = {1: "two_shot_pull", 8: "group", 96: "one_shot", 8192: "one_shot"}
     entries = {n: tables.Entry(AllreduceTactic(name), {}) for n, name in winners.items()}
     key = tables.Key(H100, AllreduceShape(8, 4096))
     assert tables.read(tables.save(key, entries, profiles)) == {key: entries}
     selection.reload_tables()
     comm = rank_of(8, 8192, 4096)
-    assert [comm.strategy(n) for n in (1, 2, 200, 8192)] == [
+    assert [comm.strategy(n) for n in (1, 8, 100, 200, 8192)] == [
         "two_shot_pull",
         "one_shot",
         "one_shot",
+        "two_shot",
         "two_shot",
     ]
     with dry_run() as specs:
@@ -143,3 +148,28 @@ def test_the_reference_nvfp4_by_hand():
     assert scales.shape == (256, 8)
     assert scales.float().flatten().nonzero().tolist() == [[3 * 512 + 16]]
     assert scales.float().max() == 2
+
+
+def test_the_reference_takes_the_norm_of_the_residual_that_it_returns():
+    x, residual = torch.randn(2, 9, 64).bfloat16()
+    result = reference.allreduce([x], Norm(residual=residual))
+    assert torch.equal(result.out, reference.allreduce([result.residual], Norm()).out)
+
+
+@pytest.mark.parametrize(("gpus", "ranks_on_gpu"), [("abcd", 1), ("aabc", 2)])
+def test_ranks_that_each_see_one_gpu_are_told_apart_by_uuid(monkeypatch, gpus, ranks_on_gpu):
+    def rendezvous(buffer, group):
+        if os.environ.get(peers._ALLOW_OVERLAP) != "1":
+            raise RuntimeError("detected allocations from overlapping devices")
+        return SimpleNamespace(buffer_ptrs=[0] * len(gpus))
+
+    def gather(group, value):
+        return [(value[0], gpu) for gpu in gpus] if isinstance(value, tuple) else [value] * len(gpus)
+
+    monkeypatch.setattr(peers, "gather", gather)
+    monkeypatch.setattr(peers, "uuid_of", lambda index: gpus[0])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(_symmetric_memory, "empty", torch.empty)
+    monkeypatch.setattr(_symmetric_memory, "rendezvous", rendezvous)
+    assert peers.across_group(None, 512, torch.device("cpu")).ranks_on_gpu == ranks_on_gpu
+    assert peers._ALLOW_OVERLAP not in os.environ

@@ -52,6 +52,12 @@ def test_a_config_gives_its_preset(tmp_path, name, encoding):
     assert resolve(tmp_path / "config.json") == resolve(str(tmp_path)) == PRESETS[name]
 
 
+def test_groups_with_no_selection_bias_score_their_best_expert(tmp_path):
+    changes = {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["deepseek-v3"] | changes))
+    assert resolve(tmp_path).make_router("meta").group_scoring == "max"
+
+
 def test_the_default_parallelism_and_explicit_sizes():
     assert resolve() == resolve("Qwen3-30B-A3B") == Model(128, 8, 2048, 768)
     shape = resolve("deepseek-v3", tp=4, ep=2, dtype="fp16").shape
@@ -85,6 +91,7 @@ def test_bad_options(options, message):
     [
         ("", "Expecting value"),
         ("[1]", "JSON object"),
+        pytest.param("[" * 100_000, "recursion", id="nested without end"),
         ('{"hidden_size": 768}', "none of n_routed_experts"),
         (json.dumps(CONFIGS["mixtral-8x7b"] | {"hidden_size": "4096"}), "hidden='4096'"),
         (json.dumps(CONFIGS["mixtral-8x7b"] | {"hidden_act": "mish"}), "activation='mish'"),

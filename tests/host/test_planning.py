@@ -42,7 +42,9 @@ token_counts = st.integers(1, 8) | st.integers(1, 300) | st.integers(1, 200_000)
 @pytest.mark.parametrize("gpu", [H100, B200], ids=lambda gpu: gpu.arch)
 @given(models(), token_counts, st.booleans(), st.booleans(), st.data())
 def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, data):
-    tiles = st.sampled_from(tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05)
+    tiles = st.sampled_from(
+        tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05(model.shape.format)
+    )
     choice = data.draw(st.builds(Tactic, gemm1=tiles, gemm2=tiles, decode=st.booleans()))
     plan = layer_plan(tokens, model, routed, choice, deterministic, gpu)
     adds = [launch.params.columns for launch in plan.launches if getattr(launch.spec, "adds", False)]
@@ -268,7 +270,7 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
 @given(models(), token_counts)
 def test_the_cost_model_ranks_every_tile(model, tokens):
     for gpu in [H100, B200]:
-        tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05
+        tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05(model.shape.format)
         for ranked in cost.rank_tiles(gpu, model.shape, tokens, tiles):
             assert sorted(map(str, ranked)) == sorted(map(str, tiles))
 

@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
-from launch import Tactic, Tile
-from launch.profile import profile
+from launch import Tactic, Tile, cli
+from launch.profile import main, profile
 from launch.profiling import referee
 from launch.profiling.workload import Workload
 from launch.runtime import compiler, driver
@@ -31,6 +31,7 @@ def faults(monkeypatch, profiles):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(driver, "current_gpu", lambda: H100)
+    monkeypatch.setattr(driver, "cuda_version", lambda: 13000)
     monkeypatch.setattr(compiler, "binaries", lambda *_: {})
     monkeypatch.setattr(cost, "rank_tiles", lambda *_: (CANDIDATES, CANDIDATES))
     monkeypatch.setattr(referee, "TRIALS", "tests.host.fake_trials")
@@ -41,6 +42,7 @@ def faults(monkeypatch, profiles):
     return lambda chosen: monkeypatch.setenv("FAULTS", json.dumps(chosen))
 
 
+@pytest.mark.filterwarnings("error:.*another program")
 def test_each_gemm_gets_its_own_best_tile_and_calls_use_it_at_once(faults, profiles):
     assert selection.choose(H100, MODEL.shape, 5).table is None
     report = profile(buckets=[8, 1, 8], **SIZES)
@@ -55,7 +57,7 @@ def test_the_decode_kernels_take_the_buckets_where_they_run_and_win(faults, monk
     monkeypatch.setenv("DECODE_US", "90")
     report = profile(buckets=[128, 129], **SIZES)
     assert [(r.tactic.decode, r.us) for r in report.results] == [(True, 90), (False, 100)]
-    assert selection.choose(H100, MODEL.shape, 5).tactic == dataclasses.replace(pair(48, 32), decode=True)
+    assert selection.choose(H100, MODEL.shape, 100).tactic == dataclasses.replace(pair(48, 32), decode=True)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises", "crashes", "hangs", "fails when timed"])
@@ -80,6 +82,27 @@ def test_nothing_is_saved_if_nothing_works(faults, profiles, fault):
     with pytest.raises(RuntimeError, match=r"nothing was saved.*no tactic works"):
         profile(buckets=[1], **SIZES)
     assert not profiles.exists()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "sign"),
+    [("BANDWIDTH_SHARE", "0.48", "only 48% of its peak"), ("SLOWEST_ROUND", "4", "2.0 times the median")],
+)
+def test_a_busy_gpu_is_reported(faults, monkeypatch, variable, value, sign):
+    monkeypatch.setenv(variable, value)
+    with pytest.warns(UserWarning, match=f"at 1 tokens, another program seems to be using the GPU.*{sign}"):
+        profile(buckets=[1], **SIZES)
+
+
+def test_the_command_logs_its_progress_and_says_where_each_copy_is(faults, monkeypatch, tmp_path, capsys):
+    places = [tmp_path / "checkout", tmp_path / "user"]
+    monkeypatch.setattr(tables, "destinations", lambda key, out: places)
+    main(buckets="1,8", out=None, of_allreduce=False, **dict.fromkeys(cli._MODEL_OPTIONS) | SIZES)
+    printed, logged = capsys.readouterr()
+    first, copy = (next(place.glob("*.json")) for place in places)
+    assert first.read_text() == copy.read_text()
+    assert f"Saved in {first}\nAlso saved in {copy}" in printed
+    assert logged.splitlines() == ["Timing 0/2", "Timing 1/2", "Timing 2/2"]
 
 
 def test_out_overrides_the_folder_and_is_checked_first(faults, tmp_path):

@@ -62,6 +62,20 @@ def test_a_group_scores_its_two_best_and_the_bias_only_chooses():
     assert_near(weights, [0.75, 1.25], rtol=1e-9)
 
 
+@pytest.mark.parametrize(("options", "expected"), [({}, 2), ({"group_scoring": "max"}, 0)])
+def test_a_group_can_score_its_best_alone(options, expected):
+    router = Router(1, groups=2, top_groups=1, **options)
+    assert reference.route(torch.tensor([[3, -9, 2.5, 2.5]]), router)[0].tolist() == [[expected]]
+
+
+def test_logits_that_are_not_finite_count_as_the_nearest_that_are():
+    nan, inf = math.nan, math.inf
+    logits = torch.tensor([[nan] * 3, [-inf] * 3, [inf] * 3, [nan, 0, inf], [nan, 1, 1]])
+    ids, weights = reference.route(logits, Router(2))
+    assert ids.tolist() == [[0, 1], [0, 1], [0, 1], [2, 1], [1, 2]]
+    assert_near(weights, [[0.5, 0.5]] * 3 + [[1, 0], [0.5, 0.5]], rtol=1e-6)
+
+
 def test_the_sort_by_hand():
     order = reference.sort_by_expert(
         torch.tensor([[3, 0], [9, 3]]), torch.tensor([[1.0, 2], [3, 4]]), toy_experts()

@@ -3,7 +3,10 @@
 import ast
 import subprocess
 import sys
+import typing
 from pathlib import Path
+
+import torch
 
 import launch
 
@@ -22,9 +25,9 @@ LAYERS = [
     ["launch.ops"],
     ["launch.comm"],
     ["launch.tuning"],
-    ["launch.runtime"],
     ["launch.checkpoints", "launch.quantized"],
     ["launch.experts", "launch.norm", "launch.router"],
+    ["launch.runtime"],
     ["launch.planning"],
     [
         "cute_kernels.build",
@@ -73,3 +76,15 @@ def test_released_names_stay():
     steps = "grouped_gemm1 grouped_gemm2 shard_experts sort_by_expert"
     collective = "Communicator ExpertOutputs Norm Normed allreduce Quantized quantize_experts MoeLayer"
     assert {*names.split(), *steps.split(), *collective.split()} <= set(launch.__all__)
+
+
+def test_one_import_reaches_the_public_modules_and_the_version():
+    script = (
+        "import launch; launch.reference.fused_moe, launch.profile.profile, launch.__version__.split('.')"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_the_layers_results_are_typed():
+    for call in [launch.fused_moe, launch.fused_experts]:
+        assert typing.get_type_hints(call)["return"] == torch.Tensor | launch.Normed

@@ -13,7 +13,7 @@ from launch import Tactic, Tile, explain, fused_moe
 from launch.planning.tactic import AllreduceShape, Gpu
 from launch.runtime.dispatch import H100, dry_run
 from launch.tuning import models, selection, tables
-from launch.tuning.space import BUCKETS, TILES, bucket_of
+from launch.tuning.space import BUCKETS, TILES, bucket_of, nearby_bucket
 from launch.tuning.tables import Entry, Key
 from tests.host.support import MODEL, empty, tactic
 
@@ -34,22 +34,32 @@ def choice(tokens):
         return explain(tokens, MODEL.make_experts("meta"), MODEL.top_k)
 
 
-@given(st.sets(st.integers(1, 10**5), min_size=1), st.integers(0, 10**6))
-def test_lookup_rounds_up_and_clamps(buckets, tokens):
-    assert bucket_of(tokens, sorted(buckets)) == min(
-        (b for b in buckets if b >= tokens), default=max(buckets)
-    )
+@given(st.sets(st.integers(1, 10**5), min_size=1), st.integers(1, 10**6))
+def test_a_bucket_serves_only_counts_near_it(buckets, tokens):
+    bucket = nearby_bucket(tokens, buckets)
+    assert bucket is None or (bucket < 2 * tokens and (tokens <= 1.25 * bucket or bucket >= BUCKETS[-1]))
+    assert nearby_bucket(tokens, {*buckets, tokens}) == tokens
 
 
-def test_calls_between_buckets_launch_the_next_buckets_tactic(profiles):
+@given(st.integers(0, 10**6))
+def test_a_full_table_rounds_up_and_its_largest_bucket_serves_all_above_it(tokens):
+    expected = min((bucket for bucket in BUCKETS if bucket >= tokens), default=16384)
+    assert nearby_bucket(tokens, BUCKETS) == bucket_of(tokens) == expected
+
+
+def test_calls_launch_a_nearby_buckets_tactic_or_else_the_cost_models(profiles):
+    untuned = {tokens: choice(tokens).tactic for tokens in [2, 11, 48, 121, 4096, 100_000]}
     path = save(profiles, t1=16, t8=48, t96=80)
-    for tokens, bucket, width in [(1, 1, 16), (2, 8, 48), (9, 96, 80), (97, 96, 80), (100_000, 96, 80)]:
+    for tokens, bucket, width in [(1, 1, 16), (5, 8, 48), (9, 8, 48), (49, 96, 80), (97, 96, 80)]:
         assert (choice(tokens).bucket, choice(tokens).table) == (bucket, path)
         with dry_run() as specs:
             fused_moe(
                 empty(tokens, 256), empty(tokens, 8), MODEL.make_experts("meta"), MODEL.make_router("meta")
             )
         assert [spec.tile.tokens for spec in specs if hasattr(spec, "tile")] == [width, width]
+    for tokens, expected in untuned.items():
+        assert (choice(tokens).tactic, choice(tokens).table) == (expected, None)
+        assert f"no table has a bucket near {tokens} tokens" in str(choice(tokens))
 
 
 def test_another_gpu_or_layer_does_not_match(profiles):
@@ -106,6 +116,8 @@ DAMAGE = {
     "unknown schedule": lambda text: text.replace("single", "quantum"),
     "unknown field": lambda text: text.replace('"depth"', '"colour"'),
     "illegal tile": lambda text: text.replace('"tokens": 48', '"tokens": 4800'),
+    "another GPU's mainloop": lambda text: re.sub(r'("channels": 128.*)"auto"', r'\1"tcgen05"', text),
+    "nested without end": lambda text: "[" * 100_000,
     "quoted size": lambda text: text.replace('"hidden": 256', '"hidden": "256"'),
     "newer format": lambda text: text.replace('"format": 1', '"format": 99'),
 }
@@ -126,6 +138,32 @@ def test_a_damaged_table_warns_and_is_never_overwritten(profiles, damage):
     assert path.read_text() == text
 
 
+def test_a_tile_that_the_layers_format_cannot_use_is_found_in_its_file(profiles):
+    shape, tile = (
+        MODEL.shape._replace(dtype="fp8_block"),
+        Tile(tokens=160, channels=256, schedule="cooperative"),
+    )
+    path = tables.save(Key(H100, shape), {8: Entry(Tactic(gemm1=tile, gemm2=tile), {})}, profiles)
+    with pytest.warns(UserWarning, match=f"{re.escape(str(path))}.*leaves no registers"):
+        assert selection.choose(H100, shape, 8).table is None
+
+
+def test_a_checkouts_new_table_also_goes_to_the_users_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.delenv(tables.VARIABLE, raising=False)
+    assert tables.destinations(KEY, None) == [CHECKOUT / "profiles", tmp_path / "cute-moe/profiles"]
+    assert tables.destinations(KEY, tmp_path / "own") == [tmp_path / "own"]
+    monkeypatch.setenv(tables.VARIABLE, str(tmp_path / "chosen"))
+    assert tables.destinations(KEY, None) == [tmp_path / "chosen"]
+
+
+def test_a_user_with_no_home_gets_the_other_tables(homeless, tmp_path, monkeypatch):
+    monkeypatch.setenv(tables.VARIABLE, str(tmp_path))
+    save(tmp_path, t8=48)
+    assert choice(8).tactic == tactic(48)
+    selection.reload_tables()
+
+
 def test_the_variable_overrides_bucket_by_bucket(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.delenv(tables.VARIABLE, raising=False)
@@ -133,7 +171,7 @@ def test_the_variable_overrides_bucket_by_bucket(tmp_path, monkeypatch):
     monkeypatch.setenv(tables.VARIABLE, str(tmp_path / "mine.json"))
     save(tmp_path / "data/cute-moe/profiles", t8=16, t64=32)
     save(tables.locations()[0], t8=48)
-    assert [choice(8).tactic, choice(9).tactic] == [tactic(48), tactic(32)]
+    assert [choice(8).tactic, choice(64).tactic] == [tactic(48), tactic(32)]
     selection.reload_tables()
 
 

@@ -5,8 +5,9 @@ import torch
 
 from launch import Communicator, MoeLayer, Norm, Quantized
 from launch.runtime.dispatch import B200, H100, dry_run
+from launch.tuning import selection, tables
 from launch.tuning.models import resolve
-from tests.host.support import empty
+from tests.host.support import MODEL, empty, tactic
 
 MOST = 20000
 COUNTS = sorted({*range(1, 70), *range(70, MOST, 397), *(2**p + d for p in range(15) for d in (0, 1)), MOST})
@@ -62,3 +63,16 @@ def test_it_refuses_what_a_call_would():
             layer.warm_up(0, *inputs)
         with pytest.raises(ValueError, match="workspace has 1048576 bytes"):
             layer.warm_up(4096, *inputs, workspace=empty(2**20, dtype=torch.uint8))
+
+
+def test_it_covers_the_counts_around_a_partial_tables_buckets(profiles):
+    entries = {tokens: tables.Entry(tactic(width), {}) for tokens, width in [(21, 48), (96, 80), (110, 112)]}
+    tables.save(tables.Key(H100, MODEL.shape), entries, profiles)
+    selection.reload_tables()
+    layer = MoeLayer(MODEL.make_experts("meta"), MODEL.make_router("meta"))
+    with dry_run() as warmed:
+        layer.warm_up(300, *routed(MODEL, 3)[0])
+    with dry_run() as needed:
+        for tokens in range(1, 301):
+            layer(*routed(MODEL, tokens)[0])
+    assert set(warmed) == set(needed)

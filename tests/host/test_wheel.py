@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import launch
+
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPT = """
 import launch
 from launch.tuning import tables
-print(launch.__file__, tables.locations()[0], len(tables.read_all()))
+print(launch.__file__, *tables.destinations(next(iter(tables.read_all())), None), len(tables.read_all()))
 """
 
 
@@ -24,6 +26,8 @@ def test_a_wheel_finds_its_tables_and_writes_to_a_user_folder(tmp_path):
         "launch",
         "cute_kernels",
     }
+    assert (site / "launch/py.typed").exists()
+    assert f"-{launch.__version__}-" in wheel
     shipped = {path.name for path in (site / "launch/profiles").iterdir()}
     assert shipped == {path.name for path in (ROOT / "profiles").glob("*.json")}
 

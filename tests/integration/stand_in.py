@@ -78,9 +78,10 @@ class StandIn:
     def __call__(self, planner, tensors, *options):
         if is_dry():
             return execute(planner, tensors, *options)
-        given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        names = [name for name, tensor in tensors.items() if tensor is not None]
         with dry_run() as specs:
             results = execute(planner, tensors, *options)
+        given = {name: results[name] for name in names}
         self.listed += specs
         with torch.no_grad():
             for name, value in globals()[planner.__name__.removeprefix("plan_")](given, *options).items():

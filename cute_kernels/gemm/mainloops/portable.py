@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.primitives import mma
+from cute_kernels.primitives import mma, tma
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector
 from cute_kernels.primitives.pipeline import Position, arrive
@@ -101,6 +101,7 @@ def _add_stages(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Po
     for _ in cutlass.range(c.steps, unroll=1):
         c.ring.wait_full(at)
         mainloop.add_stage(sums, rows, at.stage)
+        tma.fence_async_proxy()  # or TMA could refill the stage while `ldmatrix` is still reading it
         arrive(c.ring.empty(at))
         at = c.ring.next(at)
 
