@@ -60,7 +60,7 @@ def main() -> None:
         expected = whole(x, residual).out.float()
         error = (result.out - expected).norm() / expected.norm()
         print(f"Over {comm.world_size} ranks, the output differs from one GPU's by {error:.1e}")
-    distributed.monitored_barrier()  # no rank frees memory that another is still using
+    distributed.all_reduce(torch.zeros(1))  # a barrier on the host: no rank frees memory that is in use
 
 
 if __name__ == "__main__":

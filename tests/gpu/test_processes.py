@@ -181,7 +181,7 @@ def test_profiled_strategies_are_used(torchrun, profiles):
     (path,) = profiles.glob("*.json")
     (table,) = json.loads(path.read_text())["tables"]
     assert table["allreduce"] == {"world": 2, "hidden": 2048}
-    printed = torchrun(2, "launch.bench", "--allreduce", "--tokens=1,9", "--json")
+    printed = torchrun(2, "launch.bench", "--allreduce", "--tokens=1,20", "--json")
     results = json.loads(printed[printed.index("{") :])["results"]
     assert [r["strategy"] for r in results] == [bucket["tactic"]["strategy"] for bucket in table["buckets"]]
 

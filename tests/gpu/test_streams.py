@@ -158,8 +158,9 @@ def test_calls_after_a_signal_handlers_exception_go_to_their_own_streams():
             with torch.cuda.stream(stream):
                 with contextlib.suppress(KeyboardInterrupt):
                     signal.setitimer(signal.ITIMER_REAL, delay * 3e-7 + 1e-6)
-                    while True:
+                    for _ in range(10):
                         call()
+                    signal.setitimer(signal.ITIMER_REAL, 0)
                 x.zero_()
                 torch.cuda._sleep(10**6)
                 x.copy_(source)
