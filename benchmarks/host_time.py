@@ -7,7 +7,7 @@ import torch
 from launch import MoeLayer, fused_experts, fused_moe, route
 from launch.integrations import vllm
 from launch.profiling.benchmark import host_us
-from launch.tuning.models import resolve
+from launch.profiling.models import resolve
 
 TOKENS = [1, 64, 4096]
 

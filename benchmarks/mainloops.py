@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from benchmarks.routing import LAYERS
 from launch import Tactic, fused_experts
-from launch.planning.tactic import Gpu
+from launch.problem.gpu import Gpu
+from launch.profiling.models import Model, resolve
 from launch.profiling.timer import race
 from launch.profiling.workload import Workload
 from launch.runtime import driver
 from launch.tuning import cost, selection
-from launch.tuning.models import Model, resolve
 from launch.tuning.space import tiles_for
 
 TOKENS = [1, 8, 16, 32, 64, 512, 4096]

@@ -6,8 +6,8 @@ import itertools
 import torch
 
 from launch import Experts, Router, fused_moe, route, sort_by_expert
+from launch.profiling.models import Model, resolve
 from launch.profiling.timer import race
-from launch.tuning.models import Model, resolve
 
 LAYERS = {"qwen3-30b-a3b": 1, "mixtral-8x7b": 2, "deepseek-v3": 8, "llama4-maverick": 8}  # and their TP
 

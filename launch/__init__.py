@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING
 
 from cute_kernels.specs.tile import Tile
 from launch import reference as reference
-from launch.checkpoints import quantize_experts, shard_experts
-from launch.collective import allreduce
+from launch.api.allreduce import allreduce
+from launch.api.experts import Experts
+from launch.api.layer import fused_experts, fused_moe
+from launch.api.module import MoeLayer
+from launch.api.norm import ExpertOutputs, Norm, Normed
+from launch.api.quantized import Quantized
+from launch.api.queries import explain, workspace_size
+from launch.api.router import Router
+from launch.api.steps import SortedRows, grouped_gemm1, grouped_gemm2, route, sort_by_expert
 from launch.comm.communicator import Communicator
-from launch.experts import Experts
-from launch.layer import explain, fused_experts, fused_moe, route, workspace_size
-from launch.module import MoeLayer
-from launch.norm import ExpertOutputs, Norm, Normed
-from launch.planning.tactic import Tactic
-from launch.quantized import Quantized
-from launch.router import Router
-from launch.steps import SortedRows, grouped_gemm1, grouped_gemm2, sort_by_expert
+from launch.problem.tactic import Tactic
+from launch.weights.quantize import quantize_experts
+from launch.weights.shard import shard_experts
 
 __version__ = "0.2.0"
 __all__ = [

@@ -1,4 +1,4 @@
-"""`python -m launch.bench`."""
+"""`python -m launch.bench` times a layer as calls would run it."""
 
 import json
 import warnings
@@ -8,10 +8,9 @@ from typing import Annotated
 import torch
 import typer
 
-from launch import cli
-from launch.profiling import allreduce, benchmark, contention, plot, timer
+from launch.profiling import allreduce, benchmark, cli, contention, plot, timer
+from launch.profiling.models import Model
 from launch.runtime import driver
-from launch.tuning.models import Model
 
 __all__: list[str] = []
 _PLOT = Path("bench.svg")
@@ -89,7 +88,7 @@ def main(
     gpu, rows = driver.current_gpu(), []
     with cli.progress_bars() as progress:
         progress("Timing", 0, len(counts))
-        ceilings = timer.measure_ceilings(model.dtype, model.quant is not None)
+        ceilings = timer.measure_ceilings(model.dtype, model.shape.operands.input.is_quantized)
         for count in counts:
             rows.append(benchmark.measure(model, count, not uniform, ceilings, not nondeterministic))
             progress("Timing", len(rows), len(counts))
@@ -97,7 +96,7 @@ def main(
         warnings.warn(disturbance, stacklevel=1)
 
     routing = "uniform" if uniform else "skewed"
-    setting_text = f"{routing} routing, {'deterministic=False, ' * nondeterministic}on {gpu.name}"
+    setting_text = f"{routing} routing, {'deterministic=False, ' if nondeterministic else ''}on {gpu.name}"
     if as_json:
         setting = {
             "gpu": gpu.name,

@@ -1,18 +1,17 @@
-"""`python -m launch.compile`."""
+"""`python -m launch.compile` fills the kernel cache."""
 
 from typing import Annotated
 
 import typer
 
-from launch import cli
-from launch.planning.operand import expect_choice
-from launch.planning.tactic import Gpu, Tactic
-from launch.profiling import kernels
+from launch.arguments.checks import expect_choice
+from launch.problem.gpu import B200, B300, H100, Gpu
+from launch.problem.tactic import Tactic
+from launch.profiling import cli, kernels
+from launch.profiling.models import Model
 from launch.runtime import cache, compiler
-from launch.runtime.dispatch import B200, B300, H100
 from launch.tuning import tables
-from launch.tuning.models import Model
-from launch.tuning.space import TCGEN05_TILES, tiles_for
+from launch.tuning.space import default_tiles, unproven_tiles
 
 __all__: list[str] = []
 _GPUS = {"sm90": H100, "sm100": B200, "sm103": B300}
@@ -20,14 +19,14 @@ _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a 
 _ADDS_HELP = "Also the kernels of deterministic=False."
 
 
-def _tactics(model: Model, gpu: Gpu) -> list[Tactic]:
-    """All that the cost model or the profiler can pick, or a table names, on GPUs of this architecture."""
-    tiles = tiles_for(model.shape, gpu.mainloop) + TCGEN05_TILES * gpu.has_tcgen05(model.shape.format)
+def tactics_for(model: Model, gpu: Gpu) -> list[Tactic]:
+    """Returns all that the cost model or the profiler can pick, or a table names, on this architecture."""
+    tiles = default_tiles(gpu, model.shape) + unproven_tiles(gpu, model.shape)
     tactics = [Tactic(gemm1=tile, gemm2=tile) for tile in tiles]
     for key, buckets in tables.read_all().items():
         if (key.shape, key.gpu.arch) == (model.shape, gpu.arch):
             tactics += [entry.tactic for entry, _ in buckets.values()]
-    return tactics
+    return list(dict.fromkeys(tactics))
 
 
 @cli.with_model_options
@@ -45,12 +44,8 @@ def main(
     if norm_quant and not ranks:
         raise ValueError("--norm-quant needs --ranks")
     gpu = _GPUS[name]
-    tactics = _tactics(model, gpu)
-    specs = set(kernels.for_serving(model, tactics, presorted, bool(ranks), gpu))
-    if nondeterministic:
-        specs.update(kernels.for_adding(model, tactics, gpu))
-    if ranks:
-        specs.update(kernels.for_allreduce(model, ranks, norm_quant))
+    extras = kernels.Extras(presorted, nondeterministic, ranks, norm_quant)
+    specs = kernels.for_serving(model, tactics_for(model, gpu), extras, gpu)
     with cli.progress_bars() as progress:
         compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))
     if any(compiler.cached(spec, gpu.arch) is None for spec in specs):

@@ -1,4 +1,4 @@
-"""`python -m launch.profile`, and the same as a function."""
+"""`python -m launch.profile` measures a layer's best tactics, and `profile` does the same from Python."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from launch import cli
-from launch.profiling import allreduce, profiler
+from launch.profiling import allreduce, cli, models, profiler
+from launch.profiling.models import Model
 from launch.profiling.profiler import Profile
-from launch.tuning import models, tables
-from launch.tuning.models import Model
+from launch.tuning import tables
 from launch.tuning.space import BUCKETS
 
 __all__ = ["profile"]
@@ -26,8 +25,8 @@ def profile(
     """Measures and saves the best tactic of each bucket. Calls in this process use them at once.
 
     The arguments are the command's: `options` are `experts`, `top_k`, `hidden`, `intermediate`,
-    `activation`, `gated`, `bias`, `tp`, `ep`, `dtype`, `quant`, `static`, `ue8m0` and `smooth`. With
-    no GPU nothing is timed or saved.
+    `activation`, `gated`, `bias`, `tp`, `ep`, `dtype`, `quant`, `input_quant`, `static`, `ue8m0` and
+    `smooth`. With no GPU nothing is timed or saved.
     """
     location = None if out is None else Path(out).expanduser()
     return profiler.run(models.resolve(model, **options), buckets, location, lambda *_: None)
@@ -35,7 +34,8 @@ def profile(
 
 def _show(report: Profile, out: Path | None) -> None:
     tactics = [
-        (r.tokens, "yes" * r.tactic.decode, str(r.tactic.gemm1), str(r.tactic.gemm2)) for r in report.results
+        (r.tokens, "yes" if r.tactic.decode else "", str(r.tactic.gemm1), str(r.tactic.gemm2))
+        for r in report.results
     ]
     headings = ["tokens", "decode", "GEMM1", "GEMM2"]
     if report.table is None:

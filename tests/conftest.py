@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from launch.ops.flow import reload_tables
+from launch.problem.gpu import H100
 from launch.runtime import compiler
-from launch.runtime.dispatch import H100
-from launch.tuning import selection, tables
+from launch.tuning import tables
 
 # Ranks that are streams must not queue behind one another. CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -44,9 +45,9 @@ def profiles(tmp_path, monkeypatch):
     folder = tmp_path / "profiles"
     monkeypatch.setenv(tables.VARIABLE, str(folder))
     monkeypatch.setattr(tables, "locations", lambda: [folder])
-    selection.reload_tables()
+    reload_tables()
     yield folder
-    selection.reload_tables()
+    reload_tables()
 
 
 @pytest.fixture

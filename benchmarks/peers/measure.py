@@ -18,8 +18,8 @@ import typer
 
 from benchmarks.peers import contenders, timing, workload
 from benchmarks.peers.workload import SHAPES
-from launch.cli import parse_counts
-from launch.planning.operand import expect_choice
+from launch.arguments.checks import expect_choice
+from launch.profiling.cli import parse_counts
 
 _TIMEOUT = 600  # seconds for a process
 _LONG = 4096  # tokens from which the GPU is at its power cap

@@ -10,16 +10,16 @@ from cute_kernels.specs.comm import AllreduceParams, AllreduceSpec
 
 
 class Context(Invariant):
-    """Threads past the end of the row take part in everything, with zeros."""
+    """Gives a thread one vector of a row. Those past the row's end take part in everything, with zeros."""
 
-    def __init__(self, spec: AllreduceSpec, p: AllreduceParams) -> None:
-        self.spec, self.p = spec, p
+    def __init__(self, spec: AllreduceSpec, params: AllreduceParams) -> None:
+        self.spec, self.params = spec, params
         self.thread, self.block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
         self.blocks = cute.arch.grid_dim()[0]
         self.first_token, self.clusters = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
-        self.rounds = divide_up(p.tokens - self.first_token, self.clusters)
+        self.rounds = divide_up(params.tokens - self.first_token, self.clusters)
         self.vector = cute.arch.block_idx_in_cluster() * spec.threads + self.thread
-        self.inside = self.vector * VECTOR < p.columns
+        self.inside = self.vector * VECTOR < params.columns
 
     def token(self, round_: Int32) -> Int32:
         return self.first_token + round_ * self.clusters

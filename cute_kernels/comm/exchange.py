@@ -24,7 +24,7 @@ _NANS = 0x7FFF7FFF  # in both 16-bit types
 
 
 def _post(address: Int64, words: Vector) -> None:
-    memory.post_vector(address, [select(word != EMPTY, word, 0) for word in words])
+    memory.st_relaxed_sys(address, [select(word != EMPTY, word, 0) for word in words])
 
 
 def _any_empty(words: list[Int32]) -> Boolean:
@@ -35,28 +35,29 @@ def _any_empty(words: list[Int32]) -> Boolean:
 
 
 class Mailboxes(Invariant):
-    """Built after the wait for the previous launch. The state is on the device, so graphs replay.
+    """A thread's view of all ranks' buffers, built after the PDL wait.
 
-    Once a wait has run out, a rank sends nothing more and gives only NaN, so its peers fail too.
+    The state is on the device, so graphs replay. Once a wait has run out, a rank sends nothing more and
+    gives only NaN, so its peers fail too.
     """
 
-    def __init__(self, c: Context, rule: Exchange) -> None:
-        self.c, self.rule, self.rank = c, rule, c.p.rank
-        self.state = global_array(c.p.state, Int32)
+    def __init__(self, ctx: Context, rule: Exchange) -> None:
+        self.ctx, self.rule, self.rank = ctx, rule, ctx.params.rank
+        self.state = global_array(ctx.params.state, Int32)
         self.turn, self.last_extent = self.state[_TURN], self.state[_LAST_EXTENT]
         self.healthy = self.state[_FAILED] == 0
-        self.deadline = Int64(cute.arch.globaltimer()) + select(self.healthy, c.p.timeout_ns, 0)
-        self.token_units = c.p.cluster * (c.spec.threads // 32)
+        self.deadline = Int64(cute.arch.globaltimer()) + select(self.healthy, ctx.params.timeout_ns, 0)
+        self.token_units = ctx.params.cluster * (ctx.spec.threads // 32)
 
     def _buffer(self, rank: Int32 | int, turn: Int32) -> Int64:
-        return global_array(self.c.p.peers, Int64)[rank] + Int64(turn) * self.c.p.buffer_bytes
+        return global_array(self.ctx.params.peers, Int64)[rank] + Int64(turn) * self.ctx.params.buffer_bytes
 
     def _box(self, writer: Int32 | int, reader: Int32 | int, index: Int32) -> Int64:
         buffer = self._buffer(self.rule.holder(writer, reader), self.turn)
         return buffer + Int64(index) * UNIT_BYTES + Int64(16 * cute.arch.lane_idx())
 
     def _unit(self, token: Int32) -> Int32:
-        return token * self.token_units + (self.c.vector >> 5)
+        return token * self.token_units + (self.ctx.vector >> 5)
 
     def _owner(self, token: Int32) -> Int32:
         return divide(self._unit(token), self.rule.world)[1]
@@ -70,23 +71,23 @@ class Mailboxes(Invariant):
         return self._box(owner, reader, self.rule.sum_box(self._unit(token), owner))
 
     def _audience(self) -> list[Int32 | int]:
-        """The readers that a message to all ranks is written for. With pull, one box serves them all."""
+        """Returns the readers that a message to all ranks is written for. With pull, one box serves all."""
         return [self.rank] if self.rule.pull else list(range(self.rule.world))
 
     @cute.jit
     def _collect(self, boxes: list[Int64]) -> tuple[list[Int32], Boolean]:
-        """The words in the boxes, and whether all came in time."""
+        """Polls the boxes, and returns their words and whether all came in time."""
         words = [Int32(0)] * (4 * len(boxes))
         missing, waiting = Boolean(True), Boolean(True)
         while waiting:
-            words = [word for box in boxes for word in memory.poll_vector(box)]
+            words = [word for box in boxes for word in memory.ld_relaxed_sys(box)]
             missing = _any_empty(words)
             waiting = missing
             if missing:
                 waiting = Int64(cute.arch.globaltimer()) < self.deadline
         if missing:
             self.state[_FAILED] = Int32(1)
-            memory.post_word(self.c.p.alarm, Int32(1))
+            memory.st_relaxed_sys_word(self.ctx.params.alarm, Int32(1))
         return words, self.healthy & (not missing)
 
     def _sum_terms(self, token: Int32) -> tuple[Vector, Boolean]:
@@ -94,7 +95,7 @@ class Mailboxes(Invariant):
         words, whole = self._collect([self._term_box(token, writer, self.rank) for writer in writers])
         # Starting from +0 means that no sum is -0, whichever way the terms' zeros were sent.
         terms = [[Int32(0)] * 4, *(words[4 * writer : 4 * writer + 4] for writer in writers)]
-        return sum_in_order(self.c.spec.dtype, terms), whole
+        return sum_in_order(self.ctx.spec.dtype, terms), whole
 
     @cute.jit
     def send(self, token: Int32, words: Vector) -> None:
@@ -105,7 +106,7 @@ class Mailboxes(Invariant):
 
     @cute.jit
     def relay(self, token: Int32) -> None:
-        """The middle step of two-shot."""
+        """Sums the units that this rank owns, and sends the sums to all: the middle step of two-shot."""
         readers = self._audience()
         if self._owner(token) == self.rank:
             total, whole = self._sum_terms(token)
@@ -123,13 +124,16 @@ class Mailboxes(Invariant):
     @cute.jit
     def close(self) -> None:
         """Empties the previous call's buffer. The last block to get here moves the state on."""
-        c = self.c
+        ctx = self.ctx
         previous = self._buffer(self.rank, select(self.turn > 0, self.turn - 1, BUFFERS - 1))
-        threads = c.blocks * c.spec.threads
-        for vector in range(c.block * c.spec.threads + c.thread, self.last_extent * 32, threads):
+        threads = ctx.blocks * ctx.spec.threads
+        for vector in range(ctx.block * ctx.spec.threads + ctx.thread, self.last_extent * 32, threads):
             memory.store_vector(previous + 16 * Int64(vector), [Int32(EMPTY)] * 4)
         cute.arch.sync_threads()  # every thread has read the state
-        if c.thread == 0:
-            if memory.count_in_cycle(c.p.state + 4 * _FINISHED, c.blocks - 1) == c.blocks - 1:
+        if ctx.thread == 0:
+            if (
+                memory.atomic_increment_wrapping(ctx.params.state + 4 * _FINISHED, ctx.blocks - 1)
+                == ctx.blocks - 1
+            ):
                 self.state[_TURN] = select(self.turn < BUFFERS - 1, self.turn + 1, 0)
-                self.state[_LAST_EXTENT] = self.rule.extent(c.p.tokens * self.token_units)
+                self.state[_LAST_EXTENT] = self.rule.extent(ctx.params.tokens * self.token_units)

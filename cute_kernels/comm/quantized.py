@@ -4,62 +4,66 @@ import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, cute
 
 from cute_kernels.comm.context import Context
-from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode, nvfp4
-from cute_kernels.numerics.vectors import Floats, larger, largest_magnitude
-from cute_kernels.primitives.memory import global_array, store_pair, store_word
+from cute_kernels.numerics.quantize import block_scale, dynamic_scale, nvfp4, quantize_vector
+from cute_kernels.numerics.vectors import Floats, amax, max_or_nan
+from cute_kernels.primitives.memory import global_array, store_word, store_words
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.quantize import BLOCK, Coding, Scope
+from cute_kernels.specs.formats import SCALE_BLOCK, ActivationFormat, Scope
 
 
-def store_fp8(c: Context, token: Int32, values: Floats, scale: Float32, scope: Scope = "static") -> None:
-    words = encode(Coding("e4m3", scope), values, scale)
-    store_pair(c.p.quant + Int64(token) * Int64(c.p.columns) + Int64(8 * c.vector), words, c.inside)
+def store_fp8(ctx: Context, token: Int32, values: Floats, scale: Float32, scope: Scope = "static") -> None:
+    words = quantize_vector(ActivationFormat("e4m3", scope), values, scale)
+    store_words(
+        ctx.params.quant + Int64(token) * Int64(ctx.params.columns) + Int64(8 * ctx.vector), words, ctx.inside
+    )
 
 
-def store_fp8_token(c: Context, token: Int32, values: Floats, row_peak: Float32) -> None:
+def store_fp8_token(ctx: Context, token: Int32, values: Floats, row_peak: Float32) -> None:
     scale = dynamic_scale("e4m3", row_peak)
-    store_fp8(c, token, values, scale, "token")
-    store_word(c.p.scales + 4 * Int64(token), scale, c.vector == 0)
+    store_fp8(ctx, token, values, scale, "token")
+    store_word(ctx.params.scales + 4 * Int64(token), scale, ctx.vector == 0)
 
 
-def store_fp8_block(c: Context, token: Int32, values: Floats) -> None:
+def store_fp8_block(ctx: Context, token: Int32, values: Floats) -> None:
     scale = block_scale(values)
-    store_fp8(c, token, values, scale, "block")
-    block, within = divide(c.vector, BLOCK // VECTOR)
-    at = Int64(token) * Int64(divide_up(c.p.columns, BLOCK)) + Int64(block)
-    store_word(c.p.scales + 4 * at, scale, c.inside & (within == 0))
+    store_fp8(ctx, token, values, scale, "block")
+    block, within = divide(ctx.vector, SCALE_BLOCK // VECTOR)
+    index = Int64(token) * Int64(divide_up(ctx.params.columns, SCALE_BLOCK)) + Int64(block)
+    store_word(ctx.params.scales + 4 * index, scale, ctx.inside & (within == 0))
 
 
 def _swizzled(row: Int32, block: Int32, quads: Int32) -> Int64:
-    """Scales lie in tiles of 128 rows by 4 blocks, which tensor cores load whole."""
+    """Returns a scale's offset. Scales lie in tiles of 128 rows by 4 blocks, which are loaded whole."""
     tile = Int64(row >> 7) * Int64(quads) + Int64(block >> 2)
     return tile * 512 + Int64((row & 31) * 16 + ((row >> 5) & 3) * 4 + (block & 3))
 
 
 @cute.jit
-def store_nvfp4(c: Context, token: Int32, values: Floats, global_scale: Float32, swizzled: bool) -> None:
-    p, block = c.p, c.vector >> 1
-    codes, scale = nvfp4(values, reduce_float(larger, largest_magnitude(values), lanes=2), global_scale)
-    if c.inside:
-        global_array(p.quant, Int32)[Int64(token) * Int64(p.columns >> 3) + Int64(c.vector)] = codes
+def store_nvfp4(ctx: Context, token: Int32, values: Floats, global_scale: Float32, swizzled: bool) -> None:
+    params, block = ctx.params, ctx.vector >> 1
+    codes, scale = nvfp4(values, reduce_float(max_or_nan, amax(values), lanes=2), global_scale)
+    if ctx.inside:
+        global_array(params.quant, Int32)[Int64(token) * Int64(params.columns >> 3) + Int64(ctx.vector)] = (
+            codes
+        )
     if cutlass.const_expr(swizzled):
-        quads = divide_up(p.columns, 64)
-        at, wanted = _swizzled(token, block, quads), block < 4 * quads
+        quads = divide_up(params.columns, 64)
+        index, wanted = _swizzled(token, block, quads), block < 4 * quads
     else:
-        at, wanted = Int64(token) * Int64(p.columns >> 4) + Int64(block), c.inside
-    if wanted & (c.vector & 1 == 0):
-        global_array(p.scales, Uint8)[at] = Uint8(scale)
+        index, wanted = Int64(token) * Int64(params.columns >> 4) + Int64(block), ctx.inside
+    if wanted & (ctx.vector & 1 == 0):
+        global_array(params.scales, Uint8)[index] = Uint8(scale)
 
 
 @cute.jit
-def zero_padding_rows(c: Context) -> None:
-    """Of the swizzled scales, whose last tiles a GEMM reads whole."""
-    p, quads = c.p, divide_up(c.p.columns, 64)
-    last_tiles = global_array(p.scales + _swizzled(p.tokens & -128, Int32(0), quads), Int32)
-    first = c.block * c.spec.threads + c.thread
+def zero_padding_rows(ctx: Context) -> None:
+    """Clears the swizzled scales past the last token, since a GEMM reads their last tiles whole."""
+    params, quads = ctx.params, divide_up(ctx.params.columns, 64)
+    last_tiles = global_array(params.scales + _swizzled(params.tokens & -128, Int32(0), quads), Int32)
+    first = ctx.block * ctx.spec.threads + ctx.thread
     row = ((first >> 2) & 31) + 32 * (first & 3)  # of all its words, since a cluster spans whole tiles
-    if (p.tokens & 127 != 0) & (row >= p.tokens & 127):
-        for word in cutlass.range(first, 128 * quads, c.blocks * c.spec.threads, unroll=1):
+    if (params.tokens & 127 != 0) & (row >= params.tokens & 127):
+        for word in cutlass.range(first, 128 * quads, ctx.blocks * ctx.spec.threads, unroll=1):
             last_tiles[word] = Int32(0)

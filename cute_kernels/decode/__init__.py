@@ -1,1 +1,1 @@
-"""A whole layer for a few tokens, in two overlapped launches that stream the weights."""
+"""The two kernels that run a whole layer on a few tokens, by streaming each weight once."""

@@ -1,4 +1,4 @@
-"""Times the second kernel's first loads. Were they early, they would delay h, and then leave memory idle.
+"""Times GEMM2's first loads. Were they early, they would delay h, and then leave memory idle.
 
 Only the speed depends on a hint, so one may be stale or late, and needs no initial value.
 """
@@ -12,18 +12,18 @@ from cute_kernels.primitives.scalar import select
 _MOST_POLLS = 256
 
 
-def withdraw(c: Context) -> None:
-    memory.store_word(c.hint, Int32(0), c.thread == 0)
+def clear(ctx: Context) -> None:
+    memory.store_word(ctx.hint, Int32(0), ctx.thread == 0)
 
 
-def give(c: Context) -> None:
-    memory.store_word(c.hint, Int32(1), c.thread == 0)
+def signal(ctx: Context) -> None:
+    memory.store_word(ctx.hint, Int32(1), ctx.thread == 0)
 
 
 @cute.jit
-def await_one(c: Context) -> None:
-    """From the first kernel's block of the same number, which is running or has ended."""
-    polls = select(c.warp > 0, Int32(_MOST_POLLS), 0)
+def wait_for_signal(ctx: Context) -> None:
+    """Polls, for a bounded time, the hint of GEMM1's block of the same number, which has started."""
+    polls = select(ctx.warp > 0, Int32(_MOST_POLLS), 0)
     while polls < _MOST_POLLS:
-        polls = select(memory.load_word_from_l2(c.hint) == 0, polls + 1, _MOST_POLLS)
+        polls = select(memory.load_word_from_l2(ctx.hint) == 0, polls + 1, _MOST_POLLS)
     cute.arch.sync_threads()

@@ -3,96 +3,121 @@
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
-from cute_kernels.decode import rows
+from cute_kernels.decode import inputs
 from cute_kernels.decode.context import Context, Item, Window
-from cute_kernels.gemm import product
-from cute_kernels.primitives import memory, mma
-from cute_kernels.primitives.scalar import multiply_add
+from cute_kernels.matmul import fragments
+from cute_kernels.matmul.scales import clamp_block, load_weight_scale, weight_scale_index, weight_scale_value
+from cute_kernels.primitives import memory
+from cute_kernels.primitives.mma import mma_sync, zero_acc
+from cute_kernels.primitives.scalar import fma
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.decode import ITEM_CHANNELS
-from cute_kernels.specs.gemm import SLICE_BYTES
+from cute_kernels.specs.decode import SHORT_ITEM_SLICES, TILE_CHANNELS
+from cute_kernels.specs.matmul import SLICE_BYTES
 
-_TILE_SLICE_BYTES = ITEM_CHANNELS * SLICE_BYTES
+_TILE_SLICE_BYTES = TILE_CHANNELS * SLICE_BYTES
 
 
-def _copy(c: Context, item: Item) -> None:
-    """Eight lanes copy a row of a slice. A block's last columns may fill only half of a tile."""
-    w, work, byte = c.weights, item.work, item.chunk * c.spec.slices * SLICE_BYTES + 16 * (c.lane & 7)
-    start = w.base + Int64(Uint32(work.expert)) * w.expert_pitch + Int64(Uint32(byte))
-    first = memory.row_address(start, work.first_column + (c.lane >> 3), w.column_pitch)
-    left = 2 * c.p.depth - byte
-    for half, exists in enumerate([True, c.spec.gated or work.first_column + VECTOR < c.columns.end]):
+def _copy(ctx: Context, item: Item) -> None:
+    """Starts the copies, with eight lanes to a row of a slice. A block's last tile may be half empty."""
+    weights, work = ctx.weights, item.work
+    byte = item.chunk * ctx.spec.slices * SLICE_BYTES + 16 * (ctx.lane & 7)
+    start = weights.base + Int64(Uint32(work.expert)) * weights.expert_pitch + Int64(Uint32(byte))
+    first = memory.row_address(start, work.first_column + (ctx.lane >> 3), weights.column_pitch)
+    left = 2 * ctx.params.depth - byte
+    for half, exists in enumerate([True, ctx.spec.gated or work.first_column + VECTOR < ctx.columns.end]):
         for row in (0, 4):
-            source = first + half * w.half_pitch + row * Int64(w.column_pitch)
-            target = (c.copy_target ^ (16 * row)) + (VECTOR * half + row) * SLICE_BYTES
-            for i in range(c.spec.slices):
+            source = first + half * weights.half_pitch + row * Int64(weights.column_pitch)
+            target = (ctx.copy_target ^ (16 * row)) + (VECTOR * half + row) * SLICE_BYTES
+            for i in range(ctx.spec.slices):
                 wanted = (left > i * SLICE_BYTES) & exists
-                memory.stage_once(target + i * _TILE_SLICE_BYTES, source + i * SLICE_BYTES, wanted)
+                memory.cp_async_16_evict_first(
+                    target + i * _TILE_SLICE_BYTES, source + i * SLICE_BYTES, wanted
+                )
 
 
-def _load_scale(c: Context, item: Item) -> Int32:
-    """Lane 2s + h has the block scale of half h in slice s. Other scales go to their row's quad."""
-    if not c.spec.quant:
+def _load_scale(ctx: Context, item: Item) -> Int32:
+    """Returns, in lane 2s + h, the block scale of half h in slice s. Other scales go to their row's quad."""
+    weights = ctx.spec.weights
+    if weights.scales is None:
         return Int32(0)
-    half, column = c.lane & 1, 0 if c.spec.block_scaled else c.lane >> 2
-    index = product.weight_scale_index(c, item.work, column if c.spec.gated else column + VECTOR * half, half)
-    if c.spec.block_scaled:
-        block = product.scale_block(c, item.chunk * c.spec.slices + ((c.lane >> 1) & 3))
-        index += block * c.p.scale_block_stride
-    return product.load_weight_scale(c, index)
+    half = ctx.lane & 1
+    column = 0 if weights.by_block else ctx.lane >> 2
+    index = weight_scale_index(ctx, item.work, column if ctx.spec.gated else column + VECTOR * half, half)
+    if weights.by_block:
+        block = clamp_block(ctx, item.chunk * ctx.spec.slices + ((ctx.lane >> 1) & 3))
+        index += block * ctx.params.weight_scales.block_stride
+    return load_weight_scale(ctx, index)
 
 
 @cute.jit
-def load(c: Context, window: Window, index: Int32) -> Int32:
+def load(ctx: Context, window: Window, index: Int32) -> Int32:
     """Starts the loads, if there is such an item. Returns the bits of one of its scales."""
     scale_bits = Int32(0)
     if index < window.items:
-        item = c.locate(window, index)
-        _copy(c, item)
-        scale_bits = _load_scale(c, item)
+        item = ctx.locate(window, index)
+        _copy(ctx, item)
+        scale_bits = _load_scale(ctx, item)
     return scale_bits
 
 
 def _factors(
-    c: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
+    ctx: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
 ) -> list[Float32 | float]:
-    if not c.spec.quant:
+    """Returns what the lane's accumulators of one slice are multiplied by."""
+    if ctx.spec.weights.scales is None:
         return [1.0] * (2 * len(places))
-    scale, slice_ = product.weight_scale_value(c, scale_bits), item.chunk * c.spec.slices + index
-    first = 2 * index if c.spec.block_scaled else c.lane & ~3
-    tokens = [memory.shared_array(rows.scales_of(c, row, slice_), Float32)[0] for row in places]
+    scale = weight_scale_value(ctx, scale_bits)
+    slice_ = item.chunk * ctx.spec.slices + index
+    first = 2 * index if ctx.spec.weights.by_block else ctx.lane & ~3
+    scaled = places if ctx.spec.input.is_quantized else []
+    tokens = [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in scaled]
     halves = [cute.arch.shuffle_sync(scale, first + half) for half in range(2)]
+    if not tokens:
+        return [half for half in halves for _ in places]
     return [half * token for half in halves for token in tokens]
 
 
 def _add_slice(
-    c: Context, total: list[Float32], tokens: Int32, index: Int32, factors: list[Float32 | float]
+    ctx: Context, total: list[Float32], tokens: Int32, index: Int32, factors: list[Float32 | float]
 ) -> list[Float32]:
-    dtype = c.spec.quant.codes if c.spec.quant else c.spec.dtype
-    weights = (c.lane & 15) * SLICE_BYTES + 16 * ((c.lane >> 4) ^ (c.lane & 7))
-    start = c.own_weights + index * _TILE_SLICE_BYTES
-    sums = mma.zero_sums(dtype)
-    for byte in range(0, SLICE_BYTES, 2 * mma.MMA_BYTES):
-        b = mma.load_fragments(tokens + index * SLICE_BYTES + byte)
-        for i in range(2):
-            k = byte + i * mma.MMA_BYTES  # both addresses are the same, but each spills in the other case
-            a = mma.load_fragments((start + weights) ^ k if c.spec.lone else start + (weights ^ k))
-            sums = mma.multiply(dtype, a, b[2 * i : 2 * i + 2], sums)
-    own = sums[:: 4 // len(total)]
-    return [multiply_add(Float32(s), f, t) for s, f, t in zip(own, factors, total, strict=True)]
+    spec, dtype = ctx.spec, fragments.mma_dtype(ctx.spec)
+    lane_byte = (ctx.lane & 15) * SLICE_BYTES + 16 * ((ctx.lane >> 4) ^ (ctx.lane & 7))
+    start = ctx.own_weights + index * _TILE_SLICE_BYTES
+
+    def a_address(k: int) -> Int32:
+        """Returns the same address either way, but each form spills in the other's case."""
+        return (start + lane_byte) ^ k if spec.single_token else start + (lane_byte ^ k)
+
+    def b_address(part: int, k: int) -> Int32:
+        return tokens + index * (spec.input_ratio * SLICE_BYTES) + (part * SLICE_BYTES + k)
+
+    acc = zero_acc(dtype)
+    for b, a in zip(fragments.b_words(spec, b_address), fragments.a_fragments(spec, a_address), strict=True):
+        acc = mma_sync(dtype, a, fragments.b_fragment(spec, b), acc)
+    own = acc[:: 4 // len(total)]
+    return [
+        fma(Float32(value), factor, so_far) for value, factor, so_far in zip(own, factors, total, strict=True)
+    ]
+
+
+def _input_start(ctx: Context, window: Window, item: Item) -> Int32:
+    """Returns where the lane points in the item's first slice of the input."""
+    row, chunk, byte = fragments.input_place(ctx.spec, ctx.lane)
+    first_slice = item.chunk * (ctx.spec.slices * ctx.spec.input_ratio)
+    return inputs.input_address(ctx, ctx.place(window, item.work.row(row)), first_slice) + 16 * chunk + byte
 
 
 @cute.jit
-def multiply(c: Context, window: Window, item: Item, scale_bits: Int32) -> list[Float32]:
-    """The lane's part of the item's product, with its scales: by half, and then by its own tokens."""
-    places = [c.place(window, item.work.row(token)) for token in c.own_tokens()]
-    place = c.place(window, item.work.row(c.lane & 7))
-    tokens = rows.codes_of(c, place, item.chunk * c.spec.slices) + 16 * (c.lane >> 3)
+def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> list[Float32]:
+    """Returns the lane's part of the item's product, with its scales: by half, and then by its own rows."""
+    places = [ctx.place(window, item.work.row(row)) for row in ctx.own_rows()]
+    tokens = _input_start(ctx, window, item)
     total = [Float32(0.0)] * (2 * len(places))
-    together = 1 if cutlass.const_expr(c.spec.quant is not None or c.spec.slices > 2) else 2  # or it spills
-    memory.wait_until_staged()
+    is_light = ctx.spec.weights.scales is None and ctx.spec.slices == SHORT_ITEM_SLICES
+    unroll = 2 if cutlass.const_expr(is_light) else 1  # more would spill
+    memory.cp_async_wait_all()
     cute.arch.sync_warp()
-    for index in cutlass.range(c.spec.slices, unroll=together):
-        total = _add_slice(c, total, tokens, index, _factors(c, places, item, scale_bits, index))
+    for index in cutlass.range(ctx.spec.slices, unroll=unroll):
+        total = _add_slice(ctx, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
     cute.arch.sync_warp()
     return total

@@ -2,53 +2,62 @@
 
 from cutlass import Int32, cute
 
-from cute_kernels.gemm.product import Product
-from cute_kernels.gemm.queue import Queue
-from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.primitives.memory import shared_base
-from cute_kernels.primitives.pipeline import Ring
+from cute_kernels.gemm.queue import WorkQueue
+from cute_kernels.gemm.scheduler import TileScheduler
+from cute_kernels.matmul.context import Matmul
+from cute_kernels.primitives.memory import smem_base
+from cute_kernels.primitives.pipeline import Pipeline
 from cute_kernels.primitives.scalar import divide_up
 from cute_kernels.specs import tcgen05
-from cute_kernels.specs.gemm import SLICE_BYTES, GemmParams, GemmSpec
-from cute_kernels.specs.tile import WARPGROUP
+from cute_kernels.specs.base import WARPGROUP
+from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec
+from cute_kernels.specs.matmul import SLICE_BYTES
 
-_TEAM_BARRIER, _TURN_BARRIER = 1, 3  # named barriers, two of each
+# All of the kernel's named barriers. There are two of each: one for each consumer warpgroup.
+_EPILOGUE_BARRIER = 1
+_PINGPONG_BARRIER = 3
 
 
-class Context(Product):
+class Context(Matmul):
     spec: GemmSpec
 
-    def __init__(self, spec: GemmSpec, p: GemmParams) -> None:
-        self.spec, self.p = spec, p
-        self.steps = divide_up(p.depth, spec.tile.depth)  # stages that one tile takes
-        self.shared = cute.arch.make_warp_uniform(shared_base())  # or each loop would derive it again
-        self.ring = Ring(self.shared + spec.layout.barriers, spec.stages)
-        self.queue = Queue(self.shared + spec.layout.queue)
-        self.scheduler = Scheduler(spec, p, self.shared + spec.layout.schedule)
+    def __init__(self, spec: GemmSpec, params: GemmParams) -> None:
+        self.spec, self.params = spec, params.matmul
+        self.steps = divide_up(self.params.depth, spec.tile.depth)  # stages that one tile takes
+        self.smem = cute.arch.make_warp_uniform(smem_base())  # or each loop would derive it again
+        self.pipeline = Pipeline(self.smem + spec.smem.barriers, spec.smem.stages)
+        self.queue = WorkQueue(self.smem + spec.smem.queue)
+        self.scheduler = TileScheduler(spec, params, self.smem + spec.smem.scheduler)
 
-    def sync_team(self, team: Int32 | int, threads: int = WARPGROUP) -> None:
-        cute.arch.barrier(barrier_id=_TEAM_BARRIER + team, number_of_threads=threads)
+    def sync_epilogue(self, warpgroup: Int32 | int, threads: int = WARPGROUP) -> None:
+        """Waits for so many threads, from this consumer warpgroup on."""
+        cute.arch.barrier(barrier_id=_EPILOGUE_BARRIER + warpgroup, number_of_threads=threads)
 
-    def await_turn(self, group: Int32) -> None:
-        cute.arch.barrier(barrier_id=_TURN_BARRIER + group, number_of_threads=2 * WARPGROUP)
+    def acquire_tensor_cores(self, warpgroup: Int32) -> None:
+        """Waits for this warpgroup's turn in the pingpong schedule."""
+        cute.arch.barrier(barrier_id=_PINGPONG_BARRIER + warpgroup, number_of_threads=2 * WARPGROUP)
 
-    def hand_over(self, group: Int32) -> None:
-        """Called once a tile no longer needs the tensor cores."""
+    def release_tensor_cores(self, warpgroup: Int32) -> None:
+        """Gives the other warpgroup its turn, if the schedule is pingpong."""
         if self.spec.tile.schedule == "pingpong":
-            cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + 1 - group, number_of_threads=2 * WARPGROUP)
+            other = _PINGPONG_BARRIER + 1 - warpgroup
+            cute.arch.barrier_arrive(barrier_id=other, number_of_threads=2 * WARPGROUP)
 
     def strip(self, warp: Int32, mma: int) -> Int32:
-        """Which 16 of its warpgroup's channels a warp has in `sums[:, mma]`, unless it is tokenwise."""
-        return tcgen05.strip(warp, mma) if self.spec.in_tensor_memory else 4 * mma + warp
+        """Returns which 16 of its warpgroup's channels a channelwise warp has in `acc[:, mma]`."""
+        return tcgen05.strip(warp, mma) if self.spec.mainloop.in_tensor_memory else 4 * mma + warp
 
     def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
+        """Returns the address of one of a stage's slices of the weights."""
         size = self.spec.tile.channels * SLICE_BYTES
-        return self.shared + self.spec.layout.weights + (stage * self.spec.slices + index) * size
+        return self.smem + self.spec.smem.weights + (stage * self.spec.slices + index) * size
 
     def tokens_slice(self, stage: Int32 | int, index: int) -> Int32:
+        """Returns the address of one of a stage's slices of the input."""
         size = self.spec.tile.tokens * SLICE_BYTES
-        return self.shared + self.spec.layout.tokens + (stage * self.spec.slices + index) * size
+        return self.smem + self.spec.smem.tokens + (stage * self.spec.input_slices + index) * size
 
     def scales_slice(self, stage: Int32, index: int) -> Int32:
-        size = self.spec.slice_scales_bytes
-        return self.shared + self.spec.layout.scales + (stage * self.spec.slices + index) * size
+        """Returns the address of the block scales that go with one of a stage's slices of the weights."""
+        size = self.spec.scale_sizes.slice_bytes
+        return self.smem + self.spec.smem.scales + (stage * self.spec.slices + index) * size

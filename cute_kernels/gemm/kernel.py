@@ -1,7 +1,7 @@
 """The persistent, warp-specialised grouped GEMM.
 
-Warpgroup 0 loads: its first warp the weights, the others the tokens. The next one or two, the
-consumers, multiply and run the epilogue. With tcgen05, the first warp of a last one multiplies for them.
+Warpgroup 0 is the producer: its first warp loads the weights, and the others the tokens. The next one or
+two, the consumers, multiply and run the epilogue. With tcgen05, one warp of a last one multiplies for them.
 """
 
 import cutlass
@@ -14,100 +14,119 @@ from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
 from cute_kernels.gemm.epilogues.rows import zero_skipped_rows
 from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
 from cute_kernels.gemm.mainloops import portable, tcgen05, wgmma
-from cute_kernels.gemm.product import Work
-from cute_kernels.primitives import pipeline, tma, tmem
-from cute_kernels.primitives.pipeline import Position
+from cute_kernels.matmul.context import WorkTile
+from cute_kernels.primitives import tma, tmem
+from cute_kernels.primitives.pipeline import PipelineState, initial_state
 from cute_kernels.primitives.ptx import keep_parameters
-from cute_kernels.primitives.warp import pinned, warp_index
-from cute_kernels.specs.gemm import ISSUER_REGISTERS, GemmParams, GemmSpec
-from cute_kernels.specs.tile import MMA_ROWS, WARPGROUP
+from cute_kernels.primitives.warp import keep_in_register, warp_index
+from cute_kernels.specs.base import WARP, WARPGROUP
+from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec
+from cute_kernels.specs.tile import MMA_ROWS
 
 Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue
+_WARPS = WARPGROUP // WARP  # in a warpgroup
 
 
-def _mainloop(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position, held: Position) -> None:
-    """`at` is the tile's first stage, and `held` its first buffer in tensor memory."""
-    if c.spec.in_tensor_memory:
-        tcgen05.run(c, group, sums, rows, at, held)
-    else:
-        (wgmma if c.spec.tile.mainloop == "wgmma" else portable).run(c, group, sums, rows, at)
-
-
-def _make_sums(spec: GemmSpec) -> cute.Tensor:
-    dtype = Int32 if spec.operand_dtype == "int8" else Float32
-    sums = cute.make_rmem_tensor((spec.mma_width // 2, spec.mmas), dtype)
-    if spec.tile.mainloop == "wgmma":  # the others clear them for every tile
-        sums.fill(dtype(0))
-    return sums
-
-
-@cute.jit
-def _let_pass(c: Context, at: Position) -> None:
-    for _ in cutlass.range(c.steps, unroll=1):
-        c.ring.wait_full(at)
-        c.ring.release(at)
-        at = c.ring.next(at)
-
-
-@cute.jit
-def _multiply_tile(
-    c: Context, group: Int32, epilogue: Epilogue, sums: cute.Tensor, work: Work, at: Position, held: Position
+def _mainloop(
+    ctx: Context,
+    warpgroup: Int32,
+    acc: cute.Tensor,
+    rows: Int32,
+    state: PipelineState,
+    tmem_state: PipelineState,
 ) -> None:
-    spec = c.spec
-    if cutlass.const_expr(not spec.tokenwise):
-        operands = epilogue.fetch(work)
-        if cutlass.const_expr(spec.tile.schedule == "pingpong"):
-            c.await_turn(group)
-        _mainloop(c, group, sums, work.rows, at, held)
-        epilogue.store(work, operands, sums)
-    elif group * MMA_ROWS < work.rows:
-        own = epilogue.fetch(work)
-        _mainloop(c, group, sums, work.rows, at, held)
-        epilogue.store(work, own, sums)
+    """Fills `acc`. `state` is the tile's first stage, and `tmem_state` its first buffer in tensor memory."""
+    if ctx.spec.mainloop.in_tensor_memory:
+        tcgen05.run(ctx, warpgroup, acc, rows, state, tmem_state)
     else:
-        _let_pass(c, at)
+        {"wgmma": wgmma, "mma": portable}[ctx.spec.tile.mainloop].run(ctx, warpgroup, acc, rows, state)
+
+
+def _make_acc(spec: GemmSpec) -> cute.Tensor:
+    dtype = Int32 if spec.input.element == "int8" else Float32
+    acc = cute.make_rmem_tensor((spec.mma_widths[-1] // 2, spec.mmas), dtype)
+    if spec.tile.mainloop == "wgmma":  # the others clear them for every tile
+        acc.fill(dtype(0))
+    return acc
+
+
+def _make_epilogue(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> Epilogue:
+    if ctx.spec.orientation.tokens_are_m:
+        return TokenwiseEpilogue(ctx, out, warpgroup, thread)
+    return ChannelwiseEpilogue(ctx, warpgroup, thread)
 
 
 @cute.jit
-def _multiply(c: Context, out: TensorMap, group: Int32, thread: Int32) -> None:
-    spec, turns = c.spec, c.spec.consumers // c.spec.sharers
-    if cutlass.const_expr(spec.first_registers):
-        cute.arch.setmaxregister_increase(spec.mma_registers)
+def _skip_tile(ctx: Context, state: PipelineState) -> None:
+    """Releases a tile's stages unread, for a warpgroup that has none of its tokens."""
+    for _ in cutlass.range(ctx.steps, unroll=1):
+        ctx.pipeline.consumer_wait(state)
+        ctx.pipeline.consumer_release(state)
+        state = ctx.pipeline.next(state)
+
+
+@cute.jit
+def _run_tile(
+    ctx: Context,
+    warpgroup: Int32,
+    epilogue: Epilogue,
+    acc: cute.Tensor,
+    work: WorkTile,
+    state: PipelineState,
+    tmem_state: PipelineState,
+) -> None:
+    if cutlass.const_expr(not ctx.spec.orientation.tokens_are_m):
+        operands = epilogue.fetch(work)
+        if cutlass.const_expr(ctx.spec.tile.schedule == "pingpong"):
+            ctx.acquire_tensor_cores(warpgroup)
+        _mainloop(ctx, warpgroup, acc, work.rows, state, tmem_state)
+        epilogue.store(work, operands, acc)
+    elif warpgroup * MMA_ROWS < work.rows:
+        own = epilogue.fetch(work)
+        _mainloop(ctx, warpgroup, acc, work.rows, state, tmem_state)
+        epilogue.store(work, own, acc)
+    else:
+        _skip_tile(ctx, state)
+
+
+@cute.jit
+def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> None:
+    spec = ctx.spec
+    stride = spec.warps.consumers // spec.tile.warpgroups_per_tile  # in tiles: 2 if they take turns
+    if cutlass.const_expr(spec.warps.registers is not None):
+        cute.arch.setmaxregister_increase(spec.warps.registers.consumer)  # type: ignore[union-attr]
     cute.arch.griddepcontrol_wait()
-    epilogue = _epilogue(c, out, group, thread)
-    sums, at, slot, held = _make_sums(spec), pipeline.start(), pipeline.start(), pipeline.start()
-    if cutlass.const_expr(turns > 1):
-        at, slot = c.ring.skip(at, group * c.steps), c.queue.skip(slot, group)
-        if group == 1:
-            c.hand_over(group)
-    work = c.queue.take(slot)
+    epilogue = _make_epilogue(ctx, out, warpgroup, thread)
+    acc = _make_acc(spec)
+    state, queue_state, tmem_state = initial_state(), initial_state(), initial_state()
+    if cutlass.const_expr(stride > 1):
+        state = ctx.pipeline.advance(state, warpgroup * ctx.steps)
+        queue_state = ctx.queue.advance(queue_state, warpgroup)
+        if warpgroup == 1:
+            ctx.release_tensor_cores(warpgroup)
+    work = ctx.queue.pop(queue_state)
     while work.expert >= 0:
-        _multiply_tile(c, group, epilogue, sums, work, at, held)
-        if cutlass.const_expr(spec.in_tensor_memory):
-            held = tcgen05.after_tile(c, held)
-        at, slot = c.ring.skip(at, turns * c.steps), c.queue.skip(slot, turns)
-        work = c.queue.take(slot)
-    if cutlass.const_expr(spec.scatter and not spec.adds):
-        zero_skipped_rows(c, warp_index() - 4, 4 * spec.consumers)
-    if cutlass.const_expr(spec.stores_boxes):
+        _run_tile(ctx, warpgroup, epilogue, acc, work, state, tmem_state)
+        if cutlass.const_expr(spec.mainloop.in_tensor_memory):
+            tmem_state = tcgen05.after_tile(ctx, tmem_state)
+        state = ctx.pipeline.advance(state, stride * ctx.steps)
+        queue_state = ctx.queue.advance(queue_state, stride)
+        work = ctx.queue.pop(queue_state)
+    if cutlass.const_expr(spec.scatter and not spec.atomic):
+        zero_skipped_rows(ctx, warp_index() - _WARPS, _WARPS * spec.warps.consumers)
+    if cutlass.const_expr(spec.tma_store):
         tma.wait_until_stored()
 
 
-def _epilogue(c: Context, out: TensorMap, group: Int32, thread: Int32) -> Epilogue:
-    if c.spec.tokenwise:
-        return TokenwiseEpilogue(c, out, group, thread)
-    return ChannelwiseEpilogue(c, group, thread)
-
-
 @cute.jit
-def _load(c: Context, weights: TensorMap, tokens: TensorMap, warp: Int32, thread: Int32) -> None:
-    if cutlass.const_expr(c.spec.first_registers):
-        cute.arch.setmaxregister_decrease(c.spec.loader_registers)
+def _produce(ctx: Context, weights: TensorMap, tokens: TensorMap, warp: Int32, thread: Int32) -> None:
+    if cutlass.const_expr(ctx.spec.warps.registers is not None):
+        cute.arch.setmaxregister_decrease(ctx.spec.warps.registers.producer)  # type: ignore[union-attr]
     if warp == 0:
-        loaders.schedule_and_load_weights(c, weights)
-    elif warp <= c.spec.token_warps:
+        loaders.schedule_and_load_weights(ctx, weights)
+    elif warp <= ctx.spec.warps.token_warps:
         cute.arch.griddepcontrol_wait()
-        loaders.load_tokens(c, tokens, pinned(thread - 32))
+        loaders.load_tokens(ctx, tokens, keep_in_register(thread - WARP))
 
 
 @cute.kernel
@@ -116,36 +135,36 @@ def grouped_gemm(
     weights: cutlass.GridConstant[TensorMap],
     tokens: cutlass.GridConstant[TensorMap],
     out: cutlass.GridConstant[TensorMap],
-    p: GemmParams,
+    params: GemmParams,
 ) -> None:
-    keep_parameters(p, weights, tokens, out)
-    c = Context(spec, p)
+    keep_parameters(params, weights, tokens, out)
+    ctx = Context(spec, params)
     thread, warp = cute.arch.thread_idx()[0], warp_index()
+    issuer_warp = _WARPS * (1 + spec.warps.consumers)
     if warp == 1:
         tma.prefetch_map(weights)
         if cutlass.const_expr(not spec.gather):
             tma.prefetch_map(tokens)
-        c.ring.initialize(spec.stage_fillers, spec.stage_drainers)
-        c.queue.initialize(1, spec.work_takers)
-    if cutlass.const_expr(spec.in_tensor_memory):
-        if warp == 4 * (1 + spec.consumers):
-            tcgen05.Buffers(c).allocate()
+        ctx.pipeline.initialize(spec.warps.producer_arrivals, spec.warps.consumer_arrivals)
+        ctx.queue.initialize(1, spec.warps.queue_arrivals)
+    if cutlass.const_expr(spec.mainloop.in_tensor_memory):
+        if warp == issuer_warp:
+            tcgen05.AccumulatorPipeline(ctx).allocate()
     cute.arch.sync_threads()
-    if cutlass.const_expr(spec.in_tensor_memory):
+    if cutlass.const_expr(spec.mainloop.in_tensor_memory):
         tmem.fence("after")
 
-    # The next launch may rely on this order: once it starts, the sort's results are final.
     if cutlass.const_expr(not spec.early_weights):
         cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
 
-    if warp < 4:
-        _load(c, weights, tokens, warp, thread)
-    elif cutlass.const_expr(not spec.in_tensor_memory):  # noqa: SIM114
-        _multiply(c, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
-    elif warp < 4 * (1 + spec.consumers):
-        _multiply(c, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
+    if warp < _WARPS:
+        _produce(ctx, weights, tokens, warp, thread)
+    elif cutlass.const_expr(not spec.mainloop.in_tensor_memory):  # noqa: SIM114
+        _consume(ctx, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
+    elif warp < issuer_warp:
+        _consume(ctx, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
     else:
-        cute.arch.setmaxregister_decrease(ISSUER_REGISTERS)
+        cute.arch.setmaxregister_decrease(spec.warps.registers.issuer)
         if warp & 3 == 0:
-            tcgen05.issue(c)
+            tcgen05.issue(ctx)

@@ -1,7 +1,7 @@
-"""The warps that fill the pipeline: one for the schedule and the weights, and one or three for the tokens.
+"""The producer warps: one for the schedule and the weights, and one or three for the tokens.
 
-A stage holds `spec.slices` slices of each operand. A slice is 128 bytes of K for every row of the
-tile, in the 128-byte swizzle.
+A stage holds a few slices of each operand. A slice is 128 bytes of K for every row of the tile, in the
+128-byte swizzle.
 """
 
 import cutlass
@@ -10,87 +10,97 @@ from cutlass.experimental.cuda import TensorMap
 
 from cute_kernels.gemm import gather, scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.gemm.product import Work, weight_coordinates
-from cute_kernels.primitives import pipeline, tma
-from cute_kernels.primitives.memory import wait_until_staged
-from cute_kernels.primitives.pipeline import Position
+from cute_kernels.matmul.context import WorkTile
+from cute_kernels.primitives import tma
+from cute_kernels.primitives.memory import cp_async_wait_all
+from cute_kernels.primitives.pipeline import PipelineState, initial_state
 from cute_kernels.primitives.scalar import divide_up
-from cute_kernels.specs.gemm import SLICE, SLICE_BYTES
+from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
-_FEWEST_ROUNDS = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
+_FEWEST_WAVES = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
 
 
-def _policy(c: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
-    """L2 fetches an odd slice with the even one before it, and could drop it unread if told to early."""
-    return tma.l2_policy(sole_reader & ((slice_ | c.p.keeps_output) & 1 == 1))
+def _weight_coordinates(ctx: Context, work: WorkTile, k: Int32) -> tuple[Int32 | int, ...]:
+    """Returns a box's origin. A gated map alternates eight rows of each half, so both meet in one thread."""
+    column = work.first_column
+    return (k, 0, 0, column >> 3, work.expert) if ctx.spec.gated else (k, column, work.expert)
+
+
+def _l2_policy(ctx: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
+    """Marks only odd slices evict-first: L2 fetches one with the one before, and could drop it unread."""
+    return tma.l2_policy(sole_reader & ((slice_ | ctx.scheduler.params.keep_output_in_l2) & 1 == 1))
 
 
 @cute.jit
 def _load_weight_boxes(
-    c: Context, weights: TensorMap, work: Work, sole_reader: Boolean, at: Position, step: Int32
+    ctx: Context, weights: TensorMap, work: WorkTile, sole_reader: Boolean, state: PipelineState, step: Int32
 ) -> None:
-    spec = c.spec
+    spec = ctx.spec
     with cute.arch.elect_one():
         size = spec.slices * spec.tile.channels * SLICE_BYTES
-        cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
+        cute.arch.mbarrier_arrive_and_expect_tx(ctx.pipeline.full(state), size)
         for i in cutlass.range_constexpr(spec.slices):
-            origin = weight_coordinates(c, work, step * spec.tile.depth + i * SLICE)
-            policy = _policy(c, sole_reader, step * spec.slices + i)
-            tma.load_box(c.weights_slice(at.stage, i), weights, origin, c.ring.full(at), policy)
+            origin = _weight_coordinates(ctx, work, step * spec.tile.depth + i * SLICE)
+            policy = _l2_policy(ctx, sole_reader, step * spec.slices + i)
+            tma.load_box(ctx.weights_slice(state.stage, i), weights, origin, ctx.pipeline.full(state), policy)
 
 
 @cute.jit
-def schedule_and_load_weights(c: Context, weights: TensorMap) -> None:
-    c.scheduler.fill_table()
-    index, blocks, total = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], c.scheduler.total_work()
-    at, slot = pipeline.start(), pipeline.start()
-    claims = (c.p.counter != 0) & (total > _FEWEST_ROUNDS * blocks)
+def schedule_and_load_weights(ctx: Context, weights: TensorMap) -> None:
+    ctx.scheduler.fill_table()
+    index, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+    total = ctx.scheduler.total_tiles()
+    state, queue_state = initial_state(), initial_state()
+    claims = (ctx.scheduler.params.counter != 0) & (total > _FEWEST_WAVES * blocks)
     while index < total:
-        work, sole_reader = c.scheduler.locate(index)
-        c.queue.put(slot, work)
-        scale_source = scales.weight_scale_source(c, work)
-        for step in cutlass.range(c.steps, unroll=1):
-            index = c.scheduler.claim(index, claims & (step == c.steps - 1))
-            c.ring.wait_empty(at)
-            _load_weight_boxes(c, weights, work, sole_reader, at, step)
-            if cutlass.const_expr(c.spec.block_scaled):
-                scales.send_weight_scales(c, scale_source, at, step)
-            at = c.ring.next(at)
-        index, slot = cute.arch.make_warp_uniform(index) + blocks, c.queue.next(slot)
-    c.queue.end(slot, c.spec.consumers // c.spec.sharers)
-    wait_until_staged()
+        work, sole_reader = ctx.scheduler.locate(index)
+        ctx.queue.push(queue_state, work)
+        scale_source = scales.weight_scale_source(ctx, work)
+        for step in cutlass.range(ctx.steps, unroll=1):
+            index = ctx.scheduler.claim(index, claims & (step == ctx.steps - 1))
+            ctx.pipeline.producer_acquire(state)
+            _load_weight_boxes(ctx, weights, work, sole_reader, state, step)
+            if cutlass.const_expr(ctx.spec.weights.by_block):
+                scales.load_weight_scales(ctx, scale_source, state, step)
+            state = ctx.pipeline.next(state)
+        index = cute.arch.make_warp_uniform(index) + blocks
+        queue_state = ctx.queue.next(queue_state)
+    ctx.queue.close(queue_state, ctx.spec.warps.consumers // ctx.spec.tile.warpgroups_per_tile)
+    cp_async_wait_all()
 
 
 @cute.jit
-def _load_sorted_tile(c: Context, tokens: TensorMap, work: Work, at: Position) -> None:
-    """The last box may bring other experts' rows. Their products are never stored."""
-    spec, boxes = c.spec, divide_up(work.rows, c.spec.token_box)
-    scale_sources = scales.sorted_sources(c, work)
-    for step in cutlass.range(c.steps, unroll=1):
-        c.ring.wait_empty(at)
-        if cutlass.const_expr(spec.block_scaled):
-            scales.send_sorted_scales(c, scale_sources, at, step)
+def _load_sorted_tile(ctx: Context, tokens: TensorMap, work: WorkTile, state: PipelineState) -> None:
+    """Loads a tile's rows by TMA. The last box may bring other experts', whose products are never stored."""
+    spec = ctx.spec
+    boxes = divide_up(work.rows, spec.token_box)
+    scale_sources = scales.token_scale_sources(ctx, work)
+    for step in cutlass.range(ctx.steps, unroll=1):
+        ctx.pipeline.producer_acquire(state)
+        if cutlass.const_expr(spec.input.by_block):
+            scales.load_token_scales(ctx, scale_sources, state, step)
         with cute.arch.elect_one():
-            size = boxes * (spec.slices * spec.token_box * SLICE_BYTES)
-            cute.arch.mbarrier_arrive_and_expect_tx(c.ring.full(at), size)
+            size = boxes * (spec.input_slices * spec.token_box * SLICE_BYTES)
+            cute.arch.mbarrier_arrive_and_expect_tx(ctx.pipeline.full(state), size)
             for box in cutlass.range(boxes, unroll=1):
                 row = box * spec.token_box
-                for i in cutlass.range_constexpr(spec.slices):
-                    origin = (step * spec.tile.depth + i * SLICE, work.first_row + row)
-                    target = c.tokens_slice(at.stage, i) + row * SLICE_BYTES
-                    tma.load_box(target, tokens, origin, c.ring.full(at))
-        at = c.ring.next(at)
+                for i in cutlass.range_constexpr(spec.input_slices):
+                    origin = (step * (spec.input_slices * SLICE) + i * SLICE, work.first_row + row)
+                    target = ctx.tokens_slice(state.stage, i) + row * SLICE_BYTES
+                    tma.load_box(target, tokens, origin, ctx.pipeline.full(state))
+        state = ctx.pipeline.next(state)
 
 
 @cute.jit
-def load_tokens(c: Context, tokens: TensorMap, thread: Int32) -> None:
-    at, slot = pipeline.start(), pipeline.start()
-    work = c.queue.take(slot)
+def load_tokens(ctx: Context, tokens: TensorMap, thread: Int32) -> None:
+    state, queue_state = initial_state(), initial_state()
+    work = ctx.queue.pop(queue_state)
     while work.expert >= 0:
-        if cutlass.const_expr(c.spec.gather):
-            gather.gather_tile(c, thread, work, at, c.spec.tile.tokens)
+        if cutlass.const_expr(ctx.spec.gather):
+            gather.gather_tile(ctx, thread, work, state, ctx.spec.tile.tokens)
         else:
-            _load_sorted_tile(c, tokens, work, at)
-        at, slot = c.ring.skip(at, c.steps), c.queue.next(slot)
-        work = c.queue.take(slot)
-    wait_until_staged()
+            _load_sorted_tile(ctx, tokens, work, state)
+        state = ctx.pipeline.advance(state, ctx.steps)
+        queue_state = ctx.queue.next(queue_state)
+        work = ctx.queue.pop(queue_state)
+    cp_async_wait_all()

@@ -2,35 +2,35 @@
 
 from cutlass import Int32, cute
 
-from cute_kernels.gemm.product import Work
-from cute_kernels.primitives.memory import load_shared_vector, store_shared_vector
-from cute_kernels.primitives.pipeline import Position, Ring
-from cute_kernels.specs.gemm import QUEUE_SLOTS, WORK_BYTES
+from cute_kernels.matmul.context import WorkTile
+from cute_kernels.primitives.memory import load_smem_vector, store_smem_vector
+from cute_kernels.primitives.pipeline import Pipeline, PipelineState
+from cute_kernels.specs.gemm.memory import QUEUE_SLOTS, WORK_TILE_BYTES
 
 
-class Queue(Ring):
-    """Work whose expert is negative marks the end."""
+class WorkQueue(Pipeline):
+    """A pipeline of work tiles, in which one with a negative expert marks the end."""
 
     def __init__(self, address: Int32) -> None:
-        super().__init__(address + QUEUE_SLOTS * WORK_BYTES, QUEUE_SLOTS)
+        super().__init__(address + QUEUE_SLOTS * WORK_TILE_BYTES, QUEUE_SLOTS)
         self._slots = address
 
     @cute.jit
-    def put(self, at: Position, work: Work) -> None:
-        self.wait_empty(at)
+    def push(self, state: PipelineState, work: WorkTile) -> None:
+        self.producer_acquire(state)
         with cute.arch.elect_one():
-            store_shared_vector(self._slots + WORK_BYTES * at.stage, work)
-            cute.arch.mbarrier_arrive(self.full(at))
+            store_smem_vector(self._slots + WORK_TILE_BYTES * state.stage, work)
+            cute.arch.mbarrier_arrive(self.full(state))
 
-    def end(self, at: Position, times: int) -> None:
+    def close(self, state: PipelineState, times: int) -> None:
+        """Marks the end, once for each set of warpgroups that takes tiles of its own."""
         for _ in range(times):
-            self.put(at, Work(*[Int32(-1)] * len(Work._fields)))
-            at = self.next(at)
+            self.push(state, WorkTile(*[Int32(-1)] * len(WorkTile._fields)))
+            state = self.next(state)
 
-    def take(self, at: Position) -> Work:
-        self.wait_full(at)
-        work = Work(
-            *map(cute.arch.make_warp_uniform, load_shared_vector(self._slots + WORK_BYTES * at.stage))
-        )
-        self.release(at)
+    def pop(self, state: PipelineState) -> WorkTile:
+        self.consumer_wait(state)
+        words = load_smem_vector(self._slots + WORK_TILE_BYTES * state.stage)
+        work = WorkTile(*map(cute.arch.make_warp_uniform, words))
+        self.consumer_release(state)
         return work

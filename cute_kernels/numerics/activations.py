@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from cutlass import Float32, cute
 
-from cute_kernels.specs.product import Activation
+from cute_kernels.specs.matmul import Activation
 
 
 def _swish(x: Float32, half_argument: Float32) -> Float32:
-    """x * sigmoid(2 * half_argument), with one special-function instruction."""
+    """Returns x * sigmoid(2 * half_argument), with one special-function instruction."""
     half = 0.5 * x
     return half + half * cute.math.tanh(half_argument, fastmath=True)
 
@@ -39,7 +39,7 @@ _FUNCTIONS = {
 
 
 def activate(activation: Activation, inputs: Sequence[Float32], limit: Float32) -> Float32:
-    """One element of h, from one input or from a gated pair in the order of the weights' rows."""
+    """Returns one element of h, from one input or from a gated pair in the order of the weights' rows."""
     function = _FUNCTIONS[activation.name]
     if activation.gate is None:
         return function(*inputs)

@@ -24,7 +24,7 @@ def _sqrt_softplus(z: Float32) -> Float32:
 
 
 def scoring_function(name: str, logits: Sequence[Float32]) -> Callable[[Float32], Float32]:
-    """Logit to score, for the token whose logits the warp holds, padded with -inf."""
+    """Returns the map from logit to score, for the token whose logits the warp holds, padded with -inf."""
     if name != "softmax":
         return {"sigmoid": _sigmoid, "sqrt_softplus": _sqrt_softplus}[name]
     peak = from_key(largest([to_key(z) for z in logits]))

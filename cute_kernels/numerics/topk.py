@@ -21,7 +21,7 @@ def _flip_negative(bits: Int32) -> Int32:
 
 
 def to_key(value: Float32) -> Int32:
-    """NaN ranks as -inf, and -0.0 as 0.0."""
+    """Returns a float's key. NaN ranks as -inf, and -0.0 as 0.0."""
     return _flip_negative(float_bits(cute.arch.fmax(value, -math.inf) + 0.0))
 
 
@@ -44,7 +44,7 @@ def sum_of_best_two(keys: Sequence[Int32]) -> Float32:
 
 @cute.jit
 def top_k(candidates: Sequence[Int32], k: int) -> Int32:
-    """Lane j, below k, gets the index of the j-th largest key. Ties go to the lowest index."""
+    """Returns, in each lane j below k, the index of the j-th largest key. Ties go to the lowest index."""
     lane = cute.arch.lane_idx()
     keys = list(candidates)
     chosen = Int32(0)

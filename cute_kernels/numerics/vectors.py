@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from cutlass import Float32, Int32, cute
 
 from cute_kernels.primitives.memory import Vector
-from cute_kernels.primitives.scalar import larger_sizes, magnitude, pack, unpack
+from cute_kernels.primitives.scalar import fabs, pack, packed_max_magnitude, unpack
 
 Floats = Sequence[Float32]
 
@@ -24,19 +24,19 @@ def add(first: Floats, second: Floats) -> list[Float32]:
 
 
 def sum_in_order(dtype: str, vectors: Iterable[Vector]) -> list[Int32]:
-    """Summed in fp32, and rounded once."""
+    """Sums packed 16-bit vectors in fp32, and rounds the result once."""
     return narrow(dtype, functools.reduce(add, [widen(dtype, words) for words in vectors]))
 
 
-def larger(a: Float32, b: Float32) -> Float32:
-    """NaN wins, so that a bad value shows in its scale."""
+def max_or_nan(a: Float32, b: Float32) -> Float32:
+    """Returns the larger value. NaN wins, so that a bad value shows in its scale."""
     return cute.arch.fmax(a, b, nan=True)
 
 
-def largest_magnitude(values: Floats) -> Float32:
-    return functools.reduce(larger, map(magnitude, values))
+def amax(values: Floats) -> Float32:
+    return functools.reduce(max_or_nan, map(fabs, values))
 
 
-def largest_packed(dtype: str, words: Vector) -> Float32:
-    """The largest magnitude among 16-bit pairs."""
-    return largest_magnitude(unpack(dtype, functools.reduce(functools.partial(larger_sizes, dtype), words)))
+def packed_amax(dtype: str, words: Vector) -> Float32:
+    """Returns the largest magnitude among pairs of 16-bit values."""
+    return amax(unpack(dtype, functools.reduce(functools.partial(packed_max_magnitude, dtype), words)))

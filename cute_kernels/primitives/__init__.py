@@ -1,1 +1,1 @@
-"""Inline PTX, barriers and copies: all that names an instruction."""
+"""Wrappers of single PTX instructions, barriers and copies."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cute_kernels.primitives.invariant import Invariant
-from cute_kernels.primitives.memory import shared_array, shared_base
+from cute_kernels.primitives.memory import smem_array, smem_base
 from cute_kernels.primitives.ptx import ptx
 from cute_kernels.primitives.scalar import float_bits, select
 from cute_kernels.primitives.warp import reduce_float
@@ -14,11 +14,11 @@ Combine = Callable[[Float32, Float32], Float32]
 
 
 @cute.jit
-def wait_at_most(patience_ns: Int64, barrier: cute.Pointer, parity: Int32) -> Boolean:
-    """Whether the barrier's phase ended in time."""
+def wait_at_most(timeout_ns: Int64, barrier: cute.Pointer, parity: Int32) -> Boolean:
+    """Waits for the barrier's phase to end, and returns whether it did so in time."""
     arrived = cute.arch.mbarrier_try_wait(barrier, parity)
     if not arrived:
-        deadline = Int64(cute.arch.globaltimer()) + patience_ns
+        deadline = Int64(cute.arch.globaltimer()) + timeout_ns
         while (not arrived) and Int64(cute.arch.globaltimer()) < deadline:
             arrived = cute.arch.mbarrier_try_wait(barrier, parity)
     return arrived
@@ -31,12 +31,12 @@ class ClusterReducer(Invariant):
     """
 
     def __init__(
-        self, blocks: Int32, warp: Int32, block_warps: int, most_blocks: int, patience_ns: Int64
+        self, blocks: Int32, warp: Int32, block_warps: int, most_blocks: int, timeout_ns: Int64
     ) -> None:
-        self.blocks, self.warp, self.patience_ns = blocks, warp, patience_ns
+        self.blocks, self.warp, self.timeout_ns = blocks, warp, timeout_ns
         self.warps, self.most_warps = blocks * block_warps, most_blocks * block_warps
-        self.base = shared_base()
-        self.barriers = shared_array(self.base, Int64, align=8)
+        self.base = smem_base()
+        self.barriers = smem_array(self.base, Int64, align=8)
 
     @cute.jit
     def initialize(self) -> None:
@@ -47,7 +47,10 @@ class ClusterReducer(Invariant):
 
     @cute.jit
     def reduce(self, combine: Combine, value: Float32, turn: Int32) -> Float32:
-        """`turn` counts the calls. 0 must be neutral to `combine`. All threads get the same bits."""
+        """Returns the combination of every thread's value, with the same bits in all of them.
+
+        `turn` counts the calls, and 0 must be neutral to `combine`.
+        """
         lane, barrier = cute.arch.lane_idx(), self.barriers + (turn & 1)
         values = self.base + 16 + (turn & 1) * (4 * self.most_warps)
         value = reduce_float(combine, value)
@@ -57,8 +60,8 @@ class ClusterReducer(Invariant):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * self.warps)
         if lane < self.blocks:
             _send(values + 4 * self.warp, Int32(barrier.toint()), lane, value)
-        arrived = wait_at_most(self.patience_ns, barrier, (turn >> 1) & 1)
-        return select(arrived, self._total(combine, shared_array(values, Float32)), float("nan"))
+        arrived = wait_at_most(self.timeout_ns, barrier, (turn >> 1) & 1)
+        return select(arrived, self._total(combine, smem_array(values, Float32)), float("nan"))
 
     def _total(self, combine: Combine, values: cute.Pointer) -> Float32:
         total = Float32(0.0)

@@ -22,27 +22,27 @@ def global_array(address: Int64, dtype: Any) -> cute.Pointer:
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=dtype.width // 8)
 
 
-def shared_array(address: Int32, dtype: Any, align: int = 4) -> cute.Pointer:
+def smem_array(address: Int32, dtype: Any, align: int = 4) -> cute.Pointer:
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=align)
 
 
-def shared_base() -> Int32:
-    """The start of dynamic shared memory, aligned for the widest swizzle."""
+def smem_base() -> Int32:
+    """Returns the start of dynamic shared memory, aligned for the widest swizzle."""
     return Int32(cute.arch.get_dyn_smem(Uint8, 1024).toint())
 
 
 def load_word_from_l2(address: Int64) -> Int32:
-    """Skips L1, which may be stale until the grid has waited for its predecessor."""
+    """Loads a word past L1, which may be stale until the grid has waited for its predecessor."""
     return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
 def load_word(address: Int64) -> Int32:
-    """Unlike a plain load, it is not moved down to its first use."""
+    """Loads a word. Unlike a plain load, this is not moved down to its first use."""
     return ptx("ld.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
 def load_generic_word(address: Int64, wanted: Boolean | bool = True) -> Int32:
-    """0, and no access, unless `wanted`."""
+    """Returns the word at a generic address, or 0 with no access unless it is `wanted`."""
     return ptx(
         "{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b32 out0, 0; @p ld.b32 out0, [in0]; }",
         address, Int32(wanted), returns=(Int32,),
@@ -50,13 +50,13 @@ def load_generic_word(address: Int64, wanted: Boolean | bool = True) -> Int32:
 
 
 def store_generic(address: Int64, word: Int32, bits: int, wanted: Boolean) -> None:
-    """So many of the word's low bits."""
+    """Stores so many of the word's low bits at a generic address."""
     ptx(f"{{ .reg .pred p; setp.ne.b32 p, in2, 0; @p st.u{bits} [in0], in1; }}", address, word, Int32(wanted))
 
 
-def generic_address(shared: Int32) -> Int64:
-    """A global address is its own."""
-    return ptx("cvta.shared.u64 out0, in0;", Int64(shared), returns=(Int64,))
+def generic_address(smem: Int32) -> Int64:
+    """Returns the generic form of an address in shared memory. A global address is its own."""
+    return ptx("cvta.shared.u64 out0, in0;", Int64(smem), returns=(Int64,))
 
 
 def fence_device() -> None:
@@ -64,7 +64,7 @@ def fence_device() -> None:
 
 
 def load_integer(address: Int64, dtype: str, wanted: Boolean) -> Int32 | Int64:
-    """-1, and no access, unless `wanted`. Unlike a plain load, it is not moved down to its first use."""
+    """Returns an integer, or -1 with no access unless it is `wanted`. The load is not moved down."""
     bits = DTYPES[dtype].width
     return ptx(
         f"{{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b{bits} out0, -1; @p ld.global.b{bits} out0, [in0]; }}",
@@ -77,12 +77,12 @@ def prefetch(address: Int64) -> None:
 
 
 def prefetch_to_l2(address: Int64, wanted: Boolean | bool = True) -> None:
-    """Safe before the wait for the previous launch, since L2 sees that launch's writes."""
+    """Prefetches a line. That is safe before the PDL wait, since L2 sees the previous launch's writes."""
     ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p prefetch.global.L2 [in0]; }", address, Int32(wanted))
 
 
 def load_vector(address: Int64, wanted: Boolean | bool = True) -> Vector:
-    """Zeros, and no access, unless `wanted`."""
+    """Returns 16 bytes, or zeros with no access unless they are `wanted`."""
     return ptx(
         "{ .reg .pred p; setp.ne.b32 p, in1, 0;"
         "mov.b32 out0, 0; mov.b32 out1, 0; mov.b32 out2, 0; mov.b32 out3, 0;"
@@ -98,7 +98,7 @@ def store_vector(address: Int64, words: Vector, wanted: Boolean | bool = True) -
     )  # fmt: skip
 
 
-def add_vector(dtype: str, address: Int64, words: Vector, wanted: Boolean) -> None:
+def atomic_add_vector(dtype: str, address: Int64, words: Vector, wanted: Boolean) -> None:
     """Adds eight 16-bit values in L2, each atomically."""
     pairs = {"bfloat16": "bf16x2", "float16": "f16x2"}[dtype]
     ptx(
@@ -108,44 +108,49 @@ def add_vector(dtype: str, address: Int64, words: Vector, wanted: Boolean) -> No
     )  # fmt: skip
 
 
-def load_shared_vector(address: Int32) -> Vector:
+def load_smem_vector(address: Int32) -> Vector:
     return ptx("ld.shared.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
 
 
-def store_shared_vector(address: Int32, words: Vector) -> None:
+def load_smem_words(address: Int32) -> Vector:
+    """Loads two consecutive words."""
+    return ptx("ld.shared.v2.b32 {out0, out1}, [in0];", address, returns=(Int32, Int32))
+
+
+def store_smem_vector(address: Int32, words: Vector) -> None:
     ptx("st.shared.v4.b32 [in0], {in1, in2, in3, in4};", address, *words)
 
 
-def store_shared_pair(address: Int32, words: Vector) -> None:
+def store_smem_words(address: Int32, words: Vector) -> None:
     ptx("st.shared.v2.b32 [in0], {in1, in2};", address, *words)
 
 
-def store_shared_word(address: Int32, word: Int32, wanted: Boolean | bool = True) -> None:
+def store_smem_word(address: Int32, word: Int32, wanted: Boolean | bool = True) -> None:
     ptx("{ .reg .pred p; setp.ne.b32 p, in2, 0; @p st.shared.b32 [in0], in1; }", address, word, Int32(wanted))
 
 
-def store_shared_half(address: Int32, word: Int32) -> None:
+def store_smem_half(address: Int32, word: Int32) -> None:
     ptx("st.shared.u16 [in0], in1;", address, word)
 
 
-def load_shared_pair(address: Int32) -> Sequence[Float32]:
+def load_smem_floats(address: Int32) -> Sequence[Float32]:
     return ptx("ld.shared.v2.f32 {out0, out1}, [in0];", address, returns=(Float32, Float32))
 
 
-def count_shared(address: Int32) -> None:
+def smem_atomic_increment(address: Int32) -> None:
     ptx("red.shared.add.u32 [in0], 1;", address)
 
 
-def set_shared_bits(address: Int32, bits: Int32) -> None:
+def smem_atomic_or(address: Int32, bits: Int32) -> None:
     ptx("red.shared.or.b32 [in0], in1;", address, bits)
 
 
-def store_transposed(address: Int32, first: Int32, second: Int32) -> None:
+def stmatrix_x2_transposed(address: Int32, first: Int32, second: Int32) -> None:
     """Stores two 8x8 MMA fragments so that their 16 columns become the rows lanes 0-15 point at."""
     ptx("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [in0], {in1, in2};", address, first, second)
 
 
-def store_matrices(address: Int32, fragments: Vector) -> None:
+def stmatrix_x4(address: Int32, fragments: Vector) -> None:
     """Stores four 8x8 MMA fragments. Each lane points at one of their rows."""
     ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16 [in0], {in1, in2, in3, in4};", address, *fragments)
 
@@ -154,8 +159,8 @@ def row_address(base: Int64, row: Int32, pitch: Int32) -> Int64:
     return ptx("mad.wide.s32 out0, in1, in2, in0;", base, row, pitch, returns=(Int64,))
 
 
-def gather_vector(target: Int32, address: Int64, inside: Boolean, wanted: Boolean | bool) -> None:
-    """As `stage_vector`, with a prefetch of the row's next bytes, and only if `wanted`."""
+def cp_async_16_prefetching(target: Int32, address: Int64, inside: Boolean, wanted: Boolean | bool) -> None:
+    """Copies as `cp_async_16` does, if `wanted` at all, and prefetches the row's next bytes to L2."""
     ptx(
         "{ .reg .pred p, q; setp.eq.b32 q, in2, 0; setp.ne.b32 p, in3, 0;"
         "@p cp.async.cg.shared.global.L2::256B [in0], [in1], 16, q; }",
@@ -163,16 +168,16 @@ def gather_vector(target: Int32, address: Int64, inside: Boolean, wanted: Boolea
     )  # fmt: skip
 
 
-def stage_vector(target: Int32, address: Int64, wanted: Boolean) -> None:
-    """Starts a copy to shared memory, which holds no register. Zeros, and no access, unless `wanted`."""
+def cp_async_16(target: Int32, address: Int64, wanted: Boolean) -> None:
+    """Starts copying 16 bytes to shared memory. Unless `wanted`, it writes zeros and reads nothing."""
     ptx(
         "{ .reg .pred p; setp.eq.b32 p, in2, 0; cp.async.cg.shared.global [in0], [in1], 16, p; }",
         target, address, Int32(wanted),
     )  # fmt: skip
 
 
-def stage_once(target: Int32, address: Int64, wanted: Boolean) -> None:
-    """The same for bytes that will not be read again."""
+def cp_async_16_evict_first(target: Int32, address: Int64, wanted: Boolean) -> None:
+    """Copies as `cp_async_16` does, for bytes that will not be read again."""
     ptx(
         "{ .reg .pred p; setp.eq.b32 p, in2, 0;"
         "cp.async.cg.shared.global.L2::cache_hint [in0], [in1], 16, p, in3; }",
@@ -180,31 +185,31 @@ def stage_once(target: Int32, address: Int64, wanted: Boolean) -> None:
     )  # fmt: skip
 
 
-def stage_word(target: Int32, address: Int64, wanted: Boolean | bool = True) -> None:
+def cp_async_4(target: Int32, address: Int64, wanted: Boolean | bool = True) -> None:
     ptx(
         "{ .reg .pred p; setp.ne.b32 p, in2, 0; @p cp.async.ca.shared.global [in0], [in1], 4; }",
         target, address, Int32(wanted),
     )  # fmt: skip
 
 
-def wait_until_staged() -> None:
+def cp_async_wait_all() -> None:
     ptx("cp.async.wait_all;")
 
 
-def post_vector(address: Int64, words: Vector) -> None:
-    """A store that another GPU may be polling. Each word arrives whole, but on its own."""
+def st_relaxed_sys(address: Int64, words: Vector) -> None:
+    """Stores a vector that another GPU may be polling. Each word arrives whole, but on its own."""
     ptx("st.relaxed.sys.global.v4.b32 [in0], {in1, in2, in3, in4};", address, *words)
 
 
-def poll_vector(address: Int64) -> Vector:
+def ld_relaxed_sys(address: Int64) -> Vector:
     return ptx("ld.relaxed.sys.global.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
 
 
-def post_word(address: Int64, word: Int32) -> None:
+def st_relaxed_sys_word(address: Int64, word: Int32) -> None:
     ptx("st.relaxed.sys.global.b32 [in0], in1;", address, word)
 
 
-def store_pair(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
+def store_words(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
     ptx(
         "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.v2.b32 [in0], {in2, in3}; }",
         address, Int32(wanted), *words,
@@ -215,7 +220,7 @@ def store_word(address: Int64, word: Int32 | Float32, wanted: Boolean | bool = T
     ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.b32 [in0], in2; }", address, Int32(wanted), word)
 
 
-def count_up(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:
+def atomic_increment_if(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:
     """Returns a counter, and adds one to it, if `wanted`."""
     return ptx(
         "{ .reg .pred p; setp.ne.b32 p, in1, 0; mov.b32 out0, in2;"
@@ -224,6 +229,6 @@ def count_up(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:
     )  # fmt: skip
 
 
-def count_in_cycle(address: Int64, last: Int32) -> Int32:
+def atomic_increment_wrapping(address: Int64, last: Int32) -> Int32:
     """Returns a counter, and advances it: by one, or from `last` back to 0."""
     return ptx("atom.relaxed.gpu.global.inc.u32 out0, [in0], in1;", address, last, returns=(Int32,))

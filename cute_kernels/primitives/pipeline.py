@@ -1,69 +1,69 @@
-"""A ring of shared-memory stages between the warps that fill them and those that drain them."""
+"""A ring of shared-memory stages between producer warps, which fill them, and consumer warps."""
 
 from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
 
 from cute_kernels.primitives.invariant import Invariant
-from cute_kernels.primitives.memory import shared_array
+from cute_kernels.primitives.memory import smem_array
 from cute_kernels.primitives.scalar import divide, select
 
 
-class Position(NamedTuple):
+class PipelineState(NamedTuple):
     stage: Int32
-    lap: Int32  # the parity of the trips round the ring
+    phase: Int32  # the parity of the trips round the ring
 
 
-def start() -> Position:
-    return Position(Int32(0), Int32(0))
+def initial_state() -> PipelineState:
+    return PipelineState(Int32(0), Int32(0))
 
 
 @cute.jit
-def arrive(barrier: cute.Pointer) -> None:
-    """Once for the calling warp, after all its lanes' loads and stores."""
+def warp_arrive(barrier: cute.Pointer) -> None:
+    """Arrives once for the calling warp, after the loads and stores of all its lanes."""
     cute.arch.sync_warp()
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(barrier)
 
 
-class Ring(Invariant):
-    """Each stage has a `full` and an `empty` barrier."""
+class Pipeline(Invariant):
+    """Gives each stage a `full` and an `empty` mbarrier."""
 
     def __init__(self, address: Int32, stages: int) -> None:
         self.stages = stages
-        self._barriers = shared_array(address, Int64, align=8)
+        self._barriers = smem_array(address, Int64, align=8)
 
-    def full(self, at: Position) -> cute.Pointer:
-        return self._barriers + at.stage
+    def full(self, state: PipelineState) -> cute.Pointer:
+        return self._barriers + state.stage
 
-    def empty(self, at: Position) -> cute.Pointer:
-        return self._barriers + (at.stage + self.stages)
+    def empty(self, state: PipelineState) -> cute.Pointer:
+        return self._barriers + (state.stage + self.stages)
 
     @cute.jit
-    def initialize(self, fillers: int, drainers: int) -> None:
-        """Called by one warp, with the arrivals that fill and that free a stage."""
-        at = Position(cute.arch.lane_idx(), Int32(0))
-        if at.stage < self.stages:
-            cute.arch.mbarrier_init(self.full(at), fillers)
-            cute.arch.mbarrier_init(self.empty(at), drainers)
+    def initialize(self, producer_arrivals: int, consumer_arrivals: int) -> None:
+        """Sets how many arrivals fill a stage, and how many free it. One warp calls this."""
+        state = PipelineState(cute.arch.lane_idx(), Int32(0))
+        if state.stage < self.stages:
+            cute.arch.mbarrier_init(self.full(state), producer_arrivals)
+            cute.arch.mbarrier_init(self.empty(state), consumer_arrivals)
         cute.arch.mbarrier_init_fence()
 
-    def wait_empty(self, at: Position) -> None:
-        cute.arch.mbarrier_wait(self.empty(at), at.lap ^ 1)
+    def producer_acquire(self, state: PipelineState) -> None:
+        cute.arch.mbarrier_wait(self.empty(state), state.phase ^ 1)
 
-    def wait_full(self, at: Position) -> None:
-        cute.arch.mbarrier_wait(self.full(at), at.lap)
+    def consumer_wait(self, state: PipelineState) -> None:
+        cute.arch.mbarrier_wait(self.full(state), state.phase)
 
     @cute.jit
-    def release(self, at: Position) -> None:
-        """One arrival for the calling warp."""
+    def consumer_release(self, state: PipelineState) -> None:
+        """Arrives once for the calling warp."""
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.empty(at))
+            cute.arch.mbarrier_arrive(self.empty(state))
 
-    def next(self, at: Position) -> Position:
-        wraps = at.stage == self.stages - 1
-        return Position(select(wraps, Int32(0), at.stage + 1), at.lap ^ Int32(wraps))
+    def next(self, state: PipelineState) -> PipelineState:
+        wraps = state.stage == self.stages - 1
+        return PipelineState(select(wraps, Int32(0), state.stage + 1), state.phase ^ Int32(wraps))
 
-    def skip(self, at: Position, steps: Int32) -> Position:
-        laps, stage = divide(at.stage + steps, self.stages)
-        return Position(stage, at.lap ^ (laps & 1))
+    def advance(self, state: PipelineState, stages: Int32) -> PipelineState:
+        trips, stage = divide(state.stage + stages, self.stages)
+        return PipelineState(stage, state.phase ^ (trips & 1))

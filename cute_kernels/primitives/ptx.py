@@ -16,6 +16,6 @@ def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
 
 
 def keep_parameters(params: tuple[Any, ...], *tensor_maps: Any) -> None:
-    """Every kernel starts with this: the DSL drops unused parameters, which would shift the rest."""
+    """Makes every parameter count as used. Each kernel starts so, since the DSL drops those that are not."""
     for value in [*(tensor_map.get_ptr().toint() for tensor_map in tensor_maps), *flatten(params)]:
         ptx("/* parameter in0 */", value)

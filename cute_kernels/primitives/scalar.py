@@ -12,12 +12,12 @@ _SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
 
 
 def select(condition: Boolean, yes: Any, no: Any) -> Any:
-    """A branch-free choice, with the type of `yes`."""
+    """Chooses without a branch. The result has the type of `yes`."""
     return type(yes)(cutlass.select_(condition, yes, type(yes)(no)))
 
 
 def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:
-    """Quotient and remainder of non-negative integers, without the cost of Python's sign rules."""
+    """Returns the quotient and remainder of non-negative integers, without Python's costly sign rules."""
     quotient = Int32(Uint32(value) // Uint32(divisor))
     return quotient, value - quotient * divisor
 
@@ -27,7 +27,7 @@ def divide_up(value: Any, divisor: Any) -> Int32:
 
 
 class Divisor(NamedTuple):
-    """Divides in three instructions. Exact for dividends below 2**19 and below 2**30 / value."""
+    """Divides in three instructions, exactly for dividends below both 2**19 and 2**30 / value."""
 
     value: Int32
     inverse: Int32  # 2**31 over the value, and a little more
@@ -38,7 +38,7 @@ class Divisor(NamedTuple):
 
 
 def divisor(value: Int32) -> Divisor:
-    inverse = multiply_add(cute.arch.rcp_approx(Float32(value)), 2.0**31 + 2.0**10, 1.0)
+    inverse = fma(cute.arch.rcp_approx(Float32(value)), 2.0**31 + 2.0**10, 1.0)
     return Divisor(value, ptx("cvt.rzi.u32.f32 out0, in0;", inverse, returns=(Int32,)))
 
 
@@ -80,31 +80,51 @@ def pack_e2m1(values: Sequence[Float32]) -> Int32:
 
 
 def unpack_e4m3(code: Int32) -> Float32:
-    """The value of a word's lowest byte."""
+    """Returns the value of the FP8 code in a word's lowest byte."""
     halves = ptx(
         "{ .reg .b16 pair; cvt.u16.u32 pair, in0; cvt.rn.f16x2.e4m3x2 out0, pair; }", code, returns=(Int32,)
     )
     return unpack("float16", halves)[0]
 
 
-def multiply_add(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
-    """Rounded once."""
+def fma(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
+    """Returns a * b + c, rounded once. It is inline PTX, as the DSL's own `fma` makes an FP8 GEMM spill."""
     return ptx("fma.rn.f32 out0, in0, in1, in2;", a, Float32(b), Float32(c), returns=(Float32,))
 
 
-def limit_size(value: Float32, limit: Float32) -> Float32:
-    """Clamps to plus or minus a positive limit. NaN stays."""
+def clamp_magnitude(value: Float32, limit: Float32) -> Float32:
+    """Clamps a value to plus or minus a positive limit. NaN stays NaN."""
     return ptx("min.NaN.xorsign.abs.f32 out0, in0, in1;", value, limit, returns=(Float32,))
 
 
-def larger_sizes(dtype: str, a: Int32, b: Int32) -> Int32:
-    """In each half of two packed words, the larger magnitude, with any sign. NaN wins."""
+def packed_max_magnitude(dtype: str, a: Int32, b: Int32) -> Int32:
+    """Returns, in each half of two packed words, the larger magnitude with any sign. NaN wins."""
     return ptx(f"max.NaN.xorsign.abs.{_SUFFIX[dtype]}x2 out0, in0, in1;", a, b, returns=(Int32,))
 
 
-def magnitude(value: Float32) -> Float32:
+def fabs(value: Float32) -> Float32:
     return ptx("abs.f32 out0, in0;", value, returns=(Float32,))
 
 
-def smaller(a: Float32, b: Float32) -> Float32:
+def fmin(a: Float32, b: Float32) -> Float32:
     return ptx("min.f32 out0, in0, in1;", a, b, returns=(Float32,))
+
+
+def permute_bytes(low: Int32, high: Int32, selector: int) -> Int32:
+    """Returns the bytes that the selector's four nibbles pick from the two words. Adding 8 picks the sign."""
+    return ptx(f"prmt.b32 out0, in0, in1, {selector:#x};", low, high, returns=(Int32,))
+
+
+def packed_operation(operation: str, dtype: str, a: Int32, b: Int32) -> Int32:
+    """Applies "mul" or "sub" to both 16-bit halves of two words."""
+    code = f"{{ .reg .b32 b; mov.b32 b, in1; {operation}.rn.{_SUFFIX[dtype]}x2 out0, in0, b; }}"
+    return ptx(code, a, b, returns=(Int32,))  # by way of a register, since `b` may be a constant
+
+
+def e4m3_to_float16(codes: Int32) -> Sequence[Int32]:
+    """Returns four FP8 codes as two pairs of fp16."""
+    return ptx(
+        "{ .reg .b16 low, high; mov.b32 {low, high}, in0;"
+        "cvt.rn.f16x2.e4m3x2 out0, low; cvt.rn.f16x2.e4m3x2 out1, high; }",
+        codes, returns=(Int32, Int32),
+    )  # fmt: skip

@@ -30,10 +30,10 @@ def load_box(
     policy: Int64 | int = EVICT_NORMAL,
 ) -> None:
     """Starts loading one box. Elements outside the tensor arrive as zeros, and count as bytes."""
-    at = ", ".join(f"in{4 + i}" for i in range(len(coordinates)))
+    places = ", ".join(f"in{4 + i}" for i in range(len(coordinates)))
     ptx(
         f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f".L2::cache_hint [in0], [in1, {{{at}}}], [in2], in3;",
+        f".L2::cache_hint [in0], [in1, {{{places}}}], [in2], in3;",
         target, _address_of(tensor_map), barrier.toint(), Int64(policy), *map(Int32, coordinates),
     )  # fmt: skip
 
@@ -43,8 +43,8 @@ def fence_async_proxy() -> None:
     ptx("fence.proxy.async.shared::cta;")
 
 
-def publish_shared() -> None:
-    """Called by a whole warp: TMA or a tensor core may then read the writes that its lanes have seen."""
+def fence_warp_async_proxy() -> None:
+    """Lets TMA or a tensor core read the writes that the lanes have seen. A whole warp calls this."""
     fence_async_proxy()
     cute.arch.sync_warp()
 
@@ -62,7 +62,7 @@ def commit_stores() -> None:
 
 
 def wait_until_read() -> None:
-    """The sources of the thread's committed stores may then be overwritten."""
+    """Waits until the sources of the thread's committed stores may be overwritten."""
     ptx("cp.async.bulk.wait_group.read 0;")
 
 

@@ -10,7 +10,7 @@ from cute_kernels.specs import tcgen05
 
 
 def allocate(answer: Int32, columns: int) -> None:
-    """Writes the address to shared memory. The block may not allocate again."""
+    """Allocates columns, and writes their address to shared memory. The block may not allocate again."""
     ptx(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [in0], {columns};", answer)
     ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
 
@@ -26,15 +26,15 @@ def fence(side: str) -> None:
 
 @cute.jit
 def multiply(
-    dtype: str, sums: Int32, a: Sequence[Any], b: Sequence[Any], instruction: Int32, adds: Boolean | bool
+    dtype: str, acc: Int32, a: Sequence[Any], b: Sequence[Any], instruction: Int32, accumulate: Boolean | bool
 ) -> None:
-    """Starts the product of 32 bytes of K. Unless it `adds`, it overwrites."""
+    """Starts the product of 32 bytes of K, which overwrites `acc` unless it is to `accumulate`."""
     with cute.arch.elect_one():
         ptx(
             "{ .reg .b64 a, b; .reg .pred p; mov.b64 a, {in1, in2}; mov.b64 b, {in3, in4};"
             "setp.ne.b32 p, in6, 0;"
             f"tcgen05.mma.cta_group::1.kind::{tcgen05.KINDS[dtype].name} [in0], a, b, in5, p; }}",
-            sums, Int32(a[0]), Int32(a[1]), Int32(b[0]), Int32(b[1]), instruction, Int32(adds),
+            acc, Int32(a[0]), Int32(a[1]), Int32(b[0]), Int32(b[1]), instruction, Int32(accumulate),
         )  # fmt: skip
 
 
@@ -46,7 +46,7 @@ def commit(barrier: cute.Pointer) -> None:
 
 
 def load(addresses: Sequence[Int32], columns: int, dtype: Any) -> list[Sequence[Any]]:
-    """16 lanes from each address, laid out as `mma.sync` lays out its sums.
+    """Returns 16 lanes from each address, laid out as `mma.sync` lays out its accumulators.
 
     The wait is in the same statement, so that no use of a value can be moved ahead of it.
     """

@@ -1,1 +1,1 @@
-"""From logits to rows sorted by expert."""
+"""The kernels that turn logits into rows sorted by expert."""

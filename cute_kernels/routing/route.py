@@ -29,13 +29,13 @@ def _keep_best_groups(rule: RoutingRule, keys: list[Int32]) -> list[Int32]:
     return [select((kept >> (g & 31)) & 1 == 1, key, EXCLUDED) for g, key in zip(group_of, keys, strict=True)]
 
 
-def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Callable[[], Float32]]:
-    """Lane j, below top_k, gets the token's j-th expert and a way to its weight."""
+def choose(rule: RoutingRule, params: RouteParams, token: Int32) -> tuple[Int32, Callable[[], Float32]]:
+    """Returns, in each lane j below top_k, the token's j-th expert and a function that gives its weight."""
     lane = cute.arch.lane_idx()
-    row = global_array(p.logits, rule.logits_dtype) + Int64(token) * p.logits_token_stride
+    row = global_array(params.logits, rule.logits_dtype) + Int64(token) * params.logits_token_stride
 
     def logit(expert: Int32) -> Float32:
-        return finite_logit(Float32(row[Int64(expert) * p.logits_expert_stride]))
+        return finite_logit(Float32(row[Int64(expert) * params.logits_expert_stride]))
 
     starts = range(0, rule.experts, 32)
     exists = [start + lane < rule.experts for start in starts]
@@ -45,11 +45,17 @@ def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Call
 
     # Scores rise with logits, and logits neither saturate nor underflow into ties.
     only_order_matters = rule.bias_dtype is None and (rule.groups == 1 or rule.group_scoring == "max")
-    merits = logits if only_order_matters else [score(z) for z in logits]
+    selection_scores = logits if only_order_matters else [score(z) for z in logits]
     if rule.bias_dtype is not None:
-        bias = global_array(p.bias, rule.bias_dtype)
-        merits = [merit + Float32(bias[e]) for merit, e in zip(merits, experts, strict=True)]
-    keys = [select(real, to_key(merit), EXCLUDED) for real, merit in zip(exists, merits, strict=True)]
+        bias = global_array(params.bias, rule.bias_dtype)
+        selection_scores = [
+            selection_score + Float32(bias[e])
+            for selection_score, e in zip(selection_scores, experts, strict=True)
+        ]
+    keys = [
+        select(real, to_key(selection_score), EXCLUDED)
+        for real, selection_score in zip(exists, selection_scores, strict=True)
+    ]
     if rule.groups > 1:
         keys = _keep_best_groups(rule, keys)
 
@@ -57,26 +63,26 @@ def choose(rule: RoutingRule, p: RouteParams, token: Int32) -> tuple[Int32, Call
 
     def weigh() -> Float32:
         weight = select(lane < rule.top_k, score(logit(expert)), 0.0)
-        return (weight / (sum_float(weight) + 1e-20) if rule.renormalize else weight) * p.scale
+        return (weight / (sum_float(weight) + 1e-20) if rule.renormalize else weight) * params.scale
 
     return expert, weigh
 
 
 @cute.jit
-def route_token(rule: RoutingRule, p: RouteParams, token: Int32) -> None:
-    """One warp writes the token's int32 ids and fp32 weights, best first."""
-    expert, weigh = choose(rule, p, token)
+def route_token(rule: RoutingRule, params: RouteParams, token: Int32) -> None:
+    """Writes the token's int32 ids and fp32 weights, best first. One warp calls this."""
+    expert, weigh = choose(rule, params, token)
     lane, weight = cute.arch.lane_idx(), weigh()
     if lane < rule.top_k:
-        global_array(p.ids, Int32)[token * rule.top_k + lane] = expert
-        global_array(p.weights, Float32)[token * rule.top_k + lane] = weight
+        global_array(params.ids, Int32)[token * rule.top_k + lane] = expert
+        global_array(params.weights, Float32)[token * rule.top_k + lane] = weight
 
 
 @cute.kernel
-def route(spec: cutlass.Constexpr[RouteSpec], p: RouteParams) -> None:
-    keep_parameters(p)
+def route(spec: cutlass.Constexpr[RouteSpec], params: RouteParams) -> None:
+    keep_parameters(params)
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     token = cute.arch.block_idx()[0] * (spec.threads // 32) + warp_index()
-    if token < p.tokens:
-        route_token(spec.rule, p, token)
+    if token < params.tokens:
+        route_token(spec.rule, params, token)

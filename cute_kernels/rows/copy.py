@@ -9,12 +9,14 @@ from cute_kernels.specs.rows import CopyParams, CopySpec
 
 
 @cute.kernel
-def copy(spec: cutlass.Constexpr[CopySpec], p: CopyParams) -> None:
-    keep_parameters(p)
+def copy(spec: cutlass.Constexpr[CopySpec], params: CopyParams) -> None:
+    keep_parameters(params)
     cute.arch.griddepcontrol_launch_dependents()
     row = Int64(cute.arch.block_idx()[0])
-    source = global_array(p.source, Int16) + row * p.source_row_stride
-    target = global_array(p.target, Int16) + row * p.target_row_stride
+    source = global_array(params.source, Int16) + row * params.source_row_stride
+    target = global_array(params.target, Int16) + row * params.target_row_stride
     cute.arch.griddepcontrol_wait()
-    for column in range(cute.arch.thread_idx()[0], p.columns, spec.threads):
-        target[Int64(column) * p.target_column_stride] = source[Int64(column) * p.source_column_stride]
+    for column in range(cute.arch.thread_idx()[0], params.columns, spec.threads):
+        target[Int64(column) * params.target_column_stride] = source[
+            Int64(column) * params.source_column_stride
+        ]

@@ -3,17 +3,18 @@
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from cute_kernels.numerics.quantize import block_scale, dynamic_scale, encode
-from cute_kernels.numerics.vectors import larger, largest_packed, widen
-from cute_kernels.primitives.memory import Vector, global_array, load_vector, store_pair, store_word
+from cute_kernels.numerics.quantize import block_scale, dynamic_scale, quantize_vector
+from cute_kernels.numerics.vectors import max_or_nan, packed_amax, widen
+from cute_kernels.primitives.memory import Vector, global_array, load_vector, store_word, store_words
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float, warp_index
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.quantize import BLOCK, CHUNK, Codes, QuantizeParams, QuantizeSpec
+from cute_kernels.specs.formats import SCALE_BLOCK
+from cute_kernels.specs.quantize import CHUNK, QuantizeParams, QuantizeSpec
 
 _SPAN = 32 * VECTOR  # a vector for each lane
-Targets = list[tuple[Int32, Boolean | bool]]  # rows that codes may go to, and whether they do
+Destinations = list[tuple[Int32, Boolean | bool]]  # rows that codes may go to, and whether they do
 
 
 def _load_chunk(row: Int64, columns: Int32, chunk: Int32) -> list[Vector]:
@@ -22,66 +23,68 @@ def _load_chunk(row: Int64, columns: Int32, chunk: Int32) -> list[Vector]:
 
 
 @cute.jit
-def token_scale(dtype: str, codes: Codes, row: Int64, columns: Int32) -> Float32:
-    """Called by a whole warp, with the address of the row."""
+def token_scale(dtype: str, element: str, row: Int64, columns: Int32) -> Float32:
+    """Returns the dynamic scale of the row at this address. A whole warp calls this."""
     peak = Float32(0.0)
     for chunk in cutlass.range(divide_up(columns, CHUNK), unroll=1):
-        peak = larger(
+        peak = max_or_nan(
             peak,
-            largest_packed(dtype, [word for words in _load_chunk(row, columns, chunk) for word in words]),
+            packed_amax(dtype, [word for words in _load_chunk(row, columns, chunk) for word in words]),
         )
-    return dynamic_scale(codes, reduce_float(larger, peak))
+    return dynamic_scale(element, reduce_float(max_or_nan, peak))
 
 
-def _targets(spec: QuantizeSpec, p: QuantizeParams, row: Int32) -> Targets:
-    slots = global_array(p.row_of_slot, Int32) + row * spec.copies
-    return [(target, target >= 0) for target in (slots[i] for i in range(spec.copies))] or [(row, True)]
+def _destinations(spec: QuantizeSpec, params: QuantizeParams, row: Int32) -> Destinations:
+    slots = global_array(params.row_of_slot, Int32) + row * spec.copies
+    return [(copy, copy >= 0) for copy in (slots[i] for i in range(spec.copies))] or [(row, True)]
 
 
-def _row_scale(spec: QuantizeSpec, p: QuantizeParams, row: Int32) -> Float32 | None:
-    if spec.coding.scope == "token":
-        return token_scale(spec.dtype, spec.coding.codes, p.x + Int64(row) * p.x_pitch, p.columns)
-    return global_array(p.scales, Float32)[0] if spec.coding.scope == "static" else None
+def _row_scale(spec: QuantizeSpec, params: QuantizeParams, row: Int32) -> Float32 | None:
+    if spec.target.scope == "token":
+        return token_scale(
+            spec.dtype, spec.target.element, params.x + Int64(row) * params.x_pitch, params.columns
+        )
+    return global_array(params.scales, Float32)[0] if spec.target.scope == "static" else None
 
 
 def _store_span(
     spec: QuantizeSpec,
-    p: QuantizeParams,
-    targets: Targets,
+    params: QuantizeParams,
+    destinations: Destinations,
     first: Int32,
     words: Vector,
     scale: Float32 | None,
 ) -> None:
     column, values = first + cute.arch.lane_idx() * VECTOR, widen(spec.dtype, words)
     scale = block_scale(values) if scale is None else scale
-    codes, block = encode(spec.coding, values, scale), Int64(divide(column, BLOCK)[0])
-    leads = (column & (BLOCK - 1) if spec.coding.scope == "block" else column) == 0
-    for row, real in targets:
-        wanted = (column < p.columns) & real
-        store_pair(p.codes + Int64(row) * Int64(p.columns) + Int64(column), codes, wanted)
-        if spec.coding.scope != "static":
-            at = Int64(row) * p.scale_row_stride + block * p.scale_block_stride
-            store_word(p.scales + 4 * at, scale, wanted & leads)
+    codes, block = quantize_vector(spec.target, values, scale), Int64(divide(column, SCALE_BLOCK)[0])
+    leads = (column & (SCALE_BLOCK - 1) if spec.target.scope == "block" else column) == 0
+    for row, real in destinations:
+        wanted = (column < params.columns) & real
+        store_words(params.codes + Int64(row) * Int64(params.columns) + Int64(column), codes, wanted)
+        if spec.target.scope != "static":
+            index = Int64(row) * params.scale_row_stride + block * params.scale_block_stride
+            store_word(params.scales + 4 * index, scale, wanted & leads)
 
 
 @cute.jit
-def quantize_part(spec: QuantizeSpec, p: QuantizeParams, warp: Int32) -> None:
-    """Each warp of the launch has one part of one row."""
-    rows, (row, part) = p.rows, divide(warp, p.parts)
-    if p.live_rows != 0:
-        rows = cutlass.min(rows, global_array(p.live_rows, Int32)[0])
+def quantize_part(spec: QuantizeSpec, params: QuantizeParams, warp: Int32) -> None:
+    """Quantises one part of one row. `warp` counts all the warps of the launch that do so."""
+    rows, (row, part) = params.rows, divide(warp, params.parts)
+    if params.live_rows != 0:
+        rows = cutlass.min(rows, global_array(params.live_rows, Int32)[0])
     if row < rows:
-        targets, scale = _targets(spec, p, row), _row_scale(spec, p, row)
-        for chunk in cutlass.range(part, divide_up(p.columns, CHUNK), p.parts, unroll=1):
-            vectors = _load_chunk(p.x + Int64(row) * p.x_pitch, p.columns, chunk)
+        destinations, scale = _destinations(spec, params, row), _row_scale(spec, params, row)
+        for chunk in cutlass.range(part, divide_up(params.columns, CHUNK), params.parts, unroll=1):
+            vectors = _load_chunk(params.x + Int64(row) * params.x_pitch, params.columns, chunk)
             for i in cutlass.range_constexpr(len(vectors)):
-                if chunk * CHUNK + i * _SPAN < p.columns:
-                    _store_span(spec, p, targets, chunk * CHUNK + i * _SPAN, vectors[i], scale)
+                if chunk * CHUNK + i * _SPAN < params.columns:
+                    _store_span(spec, params, destinations, chunk * CHUNK + i * _SPAN, vectors[i], scale)
 
 
 @cute.kernel
-def quantize(spec: cutlass.Constexpr[QuantizeSpec], p: QuantizeParams) -> None:
-    keep_parameters(p)
+def quantize(spec: cutlass.Constexpr[QuantizeSpec], params: QuantizeParams) -> None:
+    keep_parameters(params)
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    quantize_part(spec, p, cute.arch.block_idx()[0] * (spec.threads // 32) + warp_index())
+    quantize_part(spec, params, cute.arch.block_idx()[0] * (spec.threads // 32) + warp_index())

@@ -1,1 +1,1 @@
-"""What each kernel is specialised on and what it takes. Plain Python: importable with no DSL."""
+"""What each kernel is specialised on, and the parameters that it takes. Importing these needs no DSL."""

@@ -1,18 +1,35 @@
 """The contract between a kernel and the code that compiles and launches it."""
 
 import functools
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Protocol, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, get_type_hints
 
-ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
+WARP = 32
+WARPGROUP = 4 * WARP
 VECTOR = 8  # 16-bit elements in one 16-byte access
+SM_REGISTERS = 2**16
+SM_SMEM_BYTES = 228 * 1024
+RESERVED_SMEM_BYTES = 1024  # which the driver takes for every block
 
 # A kernel's parameters are a NamedTuple of these, or of more such tuples. Its fields hold DSL values on
 # the device, and numbers or symbolic addresses in a plan. The tag is the field's `struct` code.
+# Throughout, a pitch counts bytes and a stride counts elements.
 Address = Annotated[Any, "q"]
 Long = Annotated[Any, "q"]
 Int = Annotated[Any, "i"]
 Float = Annotated[Any, "f"]
+
+
+class Accesses(NamedTuple):
+    """A launch's side of programmatic dependent launch (PDL), as addresses among its parameters.
+
+    Under PDL a kernel starts while earlier ones are still running, and `griddepcontrol.wait` then waits for
+    them. A plan refuses a launch that could touch, before that wait, what an unfinished launch writes.
+    """
+
+    writes: Sequence[Any]
+    before_wait: Sequence[Any] = ()  # what it reads or writes ahead of its wait
+    releases_after_wait: bool = False  # its successor starts only once all of its predecessors have ended
 
 
 class KernelSpec(Protocol):
@@ -22,38 +39,43 @@ class KernelSpec(Protocol):
     params: ClassVar[type]
     tensor_maps: ClassVar[int]
 
-    @property
-    def architectures(self) -> tuple[str, ...]:
-        """That it compiles for."""
+    def __hash__(self) -> int: ...
 
     @property
     def threads(self) -> int:
-        """Threads in a block."""
+        """Returns the number of threads in a block."""
 
     @property
     def blocks_per_sm(self) -> int:
-        """Blocks that must fit on one SM, which caps the registers."""
+        """Returns how many blocks must fit on one SM, which caps the registers of a thread."""
 
     @property
-    def shared_bytes(self) -> int:
-        """Dynamic shared memory of a block."""
+    def smem_bytes(self) -> int:
+        """Returns the bytes of dynamic shared memory in a block."""
+
+    def accesses(self, params: Any, maps: Sequence[Any]) -> Accesses:
+        """Returns what a launch touches, given its parameters and the addresses of its tensor maps."""
 
 
-class PortableSpec:
-    """Defaults for a kernel that needs neither tensor cores nor tensor maps."""
+class SimpleSpec:
+    """Supplies the defaults of a kernel that has no tensor maps, and runs on every architecture."""
 
     tensor_maps: ClassVar[int] = 0
-    architectures = ARCHITECTURES
-    threads = 128
+    threads = WARPGROUP
     blocks_per_sm = 1
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return 0
 
 
+def smem_budget(blocks_per_sm: int) -> int:
+    """Returns the most bytes of shared memory that each of so many resident blocks can have."""
+    return SM_SMEM_BYTES // blocks_per_sm - RESERVED_SMEM_BYTES
+
+
 def make_params(params: type, value_of: Callable[[str], Any]) -> Any:
-    """Gives each field a value, from its `struct` code."""
+    """Returns an instance of `params` in which each value is made from its field's `struct` code."""
     hints = get_type_hints(params, include_extras=True).values()
     return params(
         *(
@@ -64,17 +86,24 @@ def make_params(params: type, value_of: Callable[[str], Any]) -> Any:
 
 
 def flatten(params: tuple[Any, ...]) -> list[Any]:
-    """The values, in the order in which the kernel takes them."""
-    return [leaf for field in params for leaf in (flatten(field) if isinstance(field, tuple) else [field])]
+    """Returns the values of nested parameters, in the order in which the kernel takes them."""
+    values = []
+    for field in params:
+        if isinstance(field, tuple):
+            values += flatten(field)
+        else:
+            values.append(field)
+    return values
 
 
 @functools.cache
 def param_codes(params: type) -> list[str]:
+    """Returns the `struct` code of each value that the kernel takes."""
     return flatten(make_params(params, str))
 
 
 def ceil_div(value: Any, step: Any) -> Any:
-    """For non-negative integers, on the host or the device."""
+    """Divides non-negative integers and rounds up, on the host or the device."""
     return (value + (step - 1)) // step
 
 

@@ -1,9 +1,20 @@
 """Specs of the fused allreduce: where its input comes from, how ranks trade it, and what follows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from cute_kernels.specs.base import VECTOR, Address, Float, Int, Long, PortableSpec, ceil_div, round_up
+from cute_kernels.specs.base import (
+    VECTOR,
+    Accesses,
+    Address,
+    Float,
+    Int,
+    Long,
+    SimpleSpec,
+    ceil_div,
+    round_up,
+)
 
 STRATEGIES = ("one_shot", "two_shot", "one_shot_pull", "two_shot_pull")
 QUANTS = ("fp8_static", "fp8_token", "fp8_block", "nvfp4", "nvfp4_swizzled")
@@ -19,7 +30,7 @@ STATE_WORDS = 4  # the buffer in use, the units that the last call used, finishe
 
 
 def row_geometry(hidden: int) -> tuple[int, int]:
-    """The threads of a block and the blocks of a cluster that give a token a thread for each vector."""
+    """Returns the threads of a block and the blocks of a cluster that give each vector of a row a thread."""
     vectors = hidden // VECTOR
     threads = 64 if vectors <= 128 else next(n for n in (128, 256, 512) if n * MAX_CLUSTER >= vectors)
     return threads, max(2, ceil_div(vectors, threads))
@@ -48,11 +59,11 @@ class Exchange:
         return Exchange(world, strategy.startswith("two_shot"), strategy.endswith("pull"))
 
     def holder(self, writer: Any, reader: Any) -> Any:
-        """The rank whose buffer has the box."""
+        """Returns the rank whose buffer has the box."""
         return writer if self.pull else reader
 
     def term_box(self, unit: Any, owner: Any, writer: Any, reader: Any) -> Any:
-        """Where a rank's term of a unit goes. The layout does not depend on the size of the message."""
+        """Returns the box for a rank's term of a unit, which does not depend on the message's size."""
         if self.two_shot:  # for every `world` units: as many boxes of terms, then as many of sums
             return 2 * (unit - owner) + (reader if self.pull else writer)
         return unit if self.pull else unit * self.world + writer
@@ -61,7 +72,7 @@ class Exchange:
         return 2 * unit - owner + self.world
 
     def extent(self, units: Any) -> Any:
-        """The units of a buffer that a message of so many units takes."""
+        """Returns how many units of a buffer a message of so many units takes."""
         if self.two_shot:
             return ceil_div(units, self.world) * 2 * self.world
         return units if self.pull else units * self.world
@@ -85,8 +96,6 @@ class NormRule:
 
 
 class AllreduceParams(NamedTuple):
-    """Pitches count bytes, and strides elements."""
-
     tokens: Int
     columns: Int
     cluster: Int
@@ -129,7 +138,7 @@ class AllreduceParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AllreduceSpec(PortableSpec):
+class AllreduceSpec(SimpleSpec):
     """A cluster has a thread for each vector of a row. It takes one token, or with an exchange several."""
 
     entry: ClassVar[str] = "cute_kernels.comm.allreduce:allreduce"
@@ -147,14 +156,18 @@ class AllreduceSpec(PortableSpec):
 
     @property
     def staged_slots(self) -> int:
-        """Of a dense source. Their rows are in flight together."""
+        """Returns how many slots of a dense source have their rows in flight together."""
         return 16 if self.source.kind == "dense" else 0
 
     @property
     def staging_offset(self) -> int:
-        """Before it are two barriers, each with a value from every warp of the cluster."""
+        """Returns the bytes taken by two barriers, each with a value from every warp of the cluster."""
         return round_up(2 * (8 + 4 * MAX_CLUSTER * self.threads // 32), 128)
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return self.staging_offset + 16 * self.threads * self.staged_slots
+
+    def accesses(self, params: AllreduceParams, maps: Sequence[Any]) -> Accesses:
+        writes = [params.out, params.residual_out, params.quant, params.scales, params.state]
+        return Accesses(writes, releases_after_wait=self.exchange is not None)

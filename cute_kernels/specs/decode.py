@@ -1,83 +1,84 @@
-"""Specs of the two kernels that run a layer on a few tokens."""
+"""Specs of the two kernels that run a layer on a few tokens. `decode/context.py` explains their words."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from cute_kernels.specs.base import Address, Int, Long, PortableSpec, ceil_div
-from cute_kernels.specs.gemm import SLICE_BYTES, SM_SHARED_BYTES, GemmParams
-from cute_kernels.specs.product import ProductSpec
-from cute_kernels.specs.quantize import Coding
+from cute_kernels.specs.base import WARP, Accesses, Address, Int, Long, SimpleSpec, ceil_div, smem_budget
+from cute_kernels.specs.formats import ActivationFormat
+from cute_kernels.specs.matmul import SLICE_BYTES, MatmulParams, MatmulSpec
 from cute_kernels.specs.routing import MAX_TOP_K, ChoiceParams, Choices
 
 WARPS = 16
-MOST_SLOTS = 256
-ITEM_CHANNELS, GROUP_ROWS = 16, 8  # the M and N of a warp's MMA
+MAX_SLOTS = 256
+TILE_CHANNELS = 16  # the M of a warp's MMA
+TILE_ROWS = 8  # its N
+SHORT_ITEM_SLICES, LONG_ITEM_SLICES = 2, 3
 LONGEST_ROW = 31 * 1024  # bytes of x or of h that a window always holds
 SPAN_BYTES = 2 * SLICE_BYTES  # of an input's row, that a warp quantises at once
-HINTS, HINT_BYTES = 128, 128  # a line for each, since they are polled
+HINTS, HINT_BYTES = 128, 128  # a cache line for each, since they are polled
 
 
 class WeightParams(NamedTuple):
-    """Pitches count bytes."""
-
     base: Address
     expert_pitch: Long
     column_pitch: Int
-    half_pitch: Long  # from a tile's first eight rows to its last eight
+    half_pitch: Long  # from a column tile's first eight rows to its last eight
 
 
-class Count(NamedTuple):
+class FastDivisor(NamedTuple):
     """A number that the kernels divide by. As a parameter, its inverse takes no register."""
 
     value: Int
     inverse: Int  # unsigned: 2**31 over the value, rounded up
 
 
-def count_of(value: int) -> Count:
-    return Count(value, ctypes.c_int32(ceil_div(2**31, value)).value)
+def fast_divisor(value: int) -> FastDivisor:
+    return FastDivisor(value, ctypes.c_int32(ceil_div(2**31, value)).value)
 
 
 class WindowParams(NamedTuple):
     """The rows of the input that are in shared memory together."""
 
-    chunks: Count  # in a row
-    spans: Count
-    pitch: Int  # bytes
+    chunks: FastDivisor  # in a row
+    spans: FastDivisor
+    pitch: Int
     rows: Int
 
 
-class StreamParams(NamedTuple):
-    gemm: GemmParams
+class DecodeParams(NamedTuple):
+    matmul: MatmulParams
     weights: WeightParams
     choices: ChoiceParams
     window: WindowParams
-    hints: Address  # int32s: whether a block of the first kernel has begun its last round
+    hints: Address  # int32s: whether a block of GEMM1 has begun its last round
 
 
-class SumParams(NamedTuple):
-    """Pitches count bytes."""
+class CombineParams(NamedTuple):
+    """How GEMM2 sums each token's weighted rows."""
 
     row_of_slot: Address = 0  # written if the sum is left to the next launch
-    near_pitch: Int = 0  # if not 0, a block's weighted rows stay in shared memory
-    shared: Address = 0
+    smem_pitch: Int = 0  # if not 0, a block's weighted rows stay in shared memory
+    shared: Address = 0  # the shared expert's output
     shared_pitch: Long = 0
     out: Address = 0
     out_pitch: Int = 0
 
 
-class SecondParams(NamedTuple):
-    stream: StreamParams
-    sum: SumParams
+class DecodeGemm2Params(NamedTuple):
+    decode: DecodeParams
+    combine: CombineParams
 
 
-class SharedLayout(NamedTuple):
+class SmemLayout(NamedTuple):
     """Byte offsets into a block's shared memory."""
 
     weights: int
-    sums: int  # an item's for each warp, then two that are carried between rounds
-    groups: int
+    acc: int  # an item's accumulators for each warp, then two sets that are carried between rounds
+    row_tiles: int
     token_of_row: int
     weight_of_row: int
     row_of_slot: int
@@ -85,95 +86,111 @@ class SharedLayout(NamedTuple):
     window: int  # at first, the experts' masks
 
 
-@dataclass(frozen=True, kw_only=True)
-class StreamSpec(PortableSpec, ProductSpec):
-    """A block takes half of an SM, so that the next kernel's can wait beside it."""
+def spare_bytes(single_token: bool) -> int:
+    """Returns the shared memory that serves the grouping, and then holds GEMM2's weighted rows."""
+    return 1024 if single_token else 4096
 
-    threads = 32 * WARPS
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeLayout(SimpleSpec, MatmulSpec):
+    """Lays out a block, which takes half of an SM, so that the next kernel's can wait beside it."""
+
+    threads = WARP * WARPS
     blocks_per_sm = 2
 
-    choices: Choices
-    lone: bool = False  # each token has a team of blocks to itself
-    roomy: bool = False  # items are larger, and one window still holds all of a lone token's input
-    encodes: Coding | None = None  # the input, which arrives in 16 bits
+    single_token: bool = False  # each token has a team of blocks to itself
+    slices: int = SHORT_ITEM_SLICES  # in an item. It is long only if one window holds all of the input.
 
     @property
-    def shared_bytes(self) -> int:
-        return SM_SHARED_BYTES // self.blocks_per_sm - 1024
-
-    @property
-    def slices(self) -> int:
-        """Of K, in an item."""
-        return 3 if self.roomy else 2
+    def smem_bytes(self) -> int:
+        return smem_budget(self.blocks_per_sm)
 
     @property
     def slots(self) -> int:
-        return MAX_TOP_K if self.lone else MOST_SLOTS
+        return MAX_TOP_K if self.single_token else MAX_SLOTS
 
     @property
-    def group_rows(self) -> int:
-        """The most in a group."""
-        return 1 if self.lone else GROUP_ROWS
-
-    @property
-    def one_row(self) -> bool:
-        """Whether all groups have the same input."""
-        return self.lone and self.gather
-
-    @property
-    def slots_are_groups(self) -> bool:
-        """One token's experts differ, and without a map all are normally here."""
-        return self.lone and self.choices.map_dtype is None
+    def tile_rows(self) -> int:
+        """Returns the most rows in a row tile."""
+        return 1 if self.single_token else TILE_ROWS
 
     @property
     def tile_columns(self) -> int:
-        return ITEM_CHANNELS // (2 if self.gated else 1)
+        return TILE_CHANNELS // (2 if self.gated else 1)
 
     @property
-    def sums_bytes(self) -> int:
-        return 4 * ITEM_CHANNELS * self.group_rows
+    def acc_bytes(self) -> int:
+        return 4 * TILE_CHANNELS * self.tile_rows
 
-    @property
-    def spare_bytes(self) -> int:
-        return 1024 if self.lone else 4096
-
-    @property
-    def layout(self) -> SharedLayout:
-        weights, tables = WARPS * ITEM_CHANNELS * self.slices * SLICE_BYTES, [4 * self.slots] * 4
-        return SharedLayout(
-            *accumulate([weights, (WARPS + 2) * self.sums_bytes, *tables, self.spare_bytes], initial=0)
-        )
+    @cached_property
+    def smem(self) -> SmemLayout:
+        weights = WARPS * TILE_CHANNELS * self.slices * SLICE_BYTES
+        tables = [4 * self.slots] * 4
+        sizes = [weights, (WARPS + 2) * self.acc_bytes, *tables, spare_bytes(self.single_token)]
+        return SmemLayout(*accumulate(sizes, initial=0))
 
     def window(self, depth: int) -> WindowParams:
-        """A row is padded to whole items, and followed by its scales. Eight rows in turn share no bank."""
+        """Returns the window for weights whose rows have `depth` 16-bit words.
+
+        A row of the input is padded to whole items, and followed by its scales. The pitch is an odd multiple
+        of the bytes that one load takes from a row, so that the rows which are read together share no bank.
+        """
         item_bytes = self.slices * SLICE_BYTES
         chunks = ceil_div(2 * depth, item_bytes)
-        spans = ceil_div(chunks * item_bytes, SPAN_BYTES)
-        pitch = 16 * (ceil_div(spans * (SPAN_BYTES + 8 * bool(self.quant)), 16) | 1)
-        return WindowParams(
-            count_of(chunks), count_of(spans), pitch, (self.shared_bytes - self.layout.window) // pitch
-        )
+        spans = ceil_div(chunks * item_bytes * self.input_ratio, SPAN_BYTES)
+        scale_bytes = 2 * 4 if self.input.is_quantized else 0  # of a span
+        step = 16 * self.input_ratio
+        pitch = step * (ceil_div(spans * (SPAN_BYTES + scale_bytes), step) | 1)
+        rows = (self.smem_bytes - self.smem.window) // pitch
+        return WindowParams(fast_divisor(chunks), fast_divisor(spans), pitch, rows)
 
 
 @dataclass(frozen=True, kw_only=True)
-class FirstSpec(StreamSpec):
-    """Makes h."""
+class DecodeSpec(DecodeLayout):
+    choices: Choices
+    quantizes_input: ActivationFormat | None = None  # which then arrives in 16 bits
 
-    entry: ClassVar[str] = "cute_kernels.decode.first:decode_first"
-    params: ClassVar[type] = StreamParams
+    @property
+    def has_one_input_row(self) -> bool:
+        """Returns whether all row tiles have the same input: the one token's x."""
+        return self.single_token and self.gather
+
+    @property
+    def slots_are_row_tiles(self) -> bool:
+        """Returns whether grouping is skipped: one token's experts differ, and with no map all are here."""
+        return self.single_token and self.choices.map_dtype is None
 
 
 @dataclass(frozen=True, kw_only=True)
-class SecondSpec(StreamSpec):
-    """Multiplies h by w2."""
+class DecodeGemm1Spec(DecodeSpec):
+    """Routes the tokens, and multiplies them by w13 to make h."""
 
-    entry: ClassVar[str] = "cute_kernels.decode.second:decode_second"
-    params: ClassVar[type] = SecondParams
+    entry: ClassVar[str] = "cute_kernels.decode.gemm1:decode_gemm1"
+    params: ClassVar[type] = DecodeParams
 
-    sums: bool = True  # each token's weighted rows, or else the next launch does
+    def accesses(self, params: DecodeParams, maps: Sequence[Any]) -> Accesses:
+        reported_ids = [params.choices.route.ids] if self.choices.rule else []
+        return Accesses([params.matmul.out, *reported_ids], releases_after_wait=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeGemm2Spec(DecodeSpec):
+    """Routes the tokens again, and multiplies h by w2."""
+
+    entry: ClassVar[str] = "cute_kernels.decode.gemm2:decode_gemm2"
+    params: ClassVar[type] = DecodeGemm2Params
+
+    combines: bool = True  # it sums each token's weighted rows, or else the next launch does
     shared: bool = False
 
     @property
     def scatters(self) -> bool:
-        """A sum with one term is written at once."""
-        return self.sums and self.choices.top_k == 1 and not self.shared
+        """Returns whether a token's sum has one term, which is then written straight to the output."""
+        return self.combines and self.choices.top_k == 1 and not self.shared
+
+    def accesses(self, params: DecodeGemm2Params, maps: Sequence[Any]) -> Accesses:
+        (matmul, weights, choices, *_), combine = params
+        route = choices.route
+        routing = [route.logits, route.bias] if self.choices.rule else [route.ids, route.weights]
+        early = [*routing, choices.expert_map, choices.live_tokens, weights.base, matmul.weight_scales.base]
+        return Accesses([matmul.out, combine.out, combine.row_of_slot], [*early, combine.row_of_slot])

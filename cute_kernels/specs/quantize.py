@@ -1,33 +1,16 @@
-"""Specs of the quantisation of activations to 8 bits."""
+"""Specs of the kernel that quantises activations to 8 bits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from cute_kernels.specs.base import VECTOR, Address, Int, Long, PortableSpec, ceil_div
+from cute_kernels.specs.base import VECTOR, WARP, Accesses, Address, Int, Long, SimpleSpec
+from cute_kernels.specs.formats import ActivationFormat
 
-BLOCK = 128  # elements that share a block scale, along each axis
-CHUNK = 4 * 32 * VECTOR  # columns that a warp has in flight
-LARGEST = {"e4m3": 448.0, "int8": 127.0}
-SMALLEST_PEAK = 1e-10  # keeps the scale of a zero row, and its inverse, finite
-
-Codes = Literal["e4m3", "int8"]
-Scope = Literal["static", "token", "block"]
-
-
-@dataclass(frozen=True)
-class Coding:
-    """A value is its code times a scale, which is given, or found for each token or each block."""
-
-    codes: Codes
-    scope: Scope
-
-    def scales_in_row(self, columns: int) -> int:
-        return ceil_div(columns, BLOCK) if self.scope == "block" else 1
+CHUNK = 4 * WARP * VECTOR  # columns that a warp has in flight
 
 
 class QuantizeParams(NamedTuple):
-    """Pitches count bytes, and strides elements."""
-
     x: Address = 0
     x_pitch: Long = 0
     rows: Int = 0
@@ -42,12 +25,15 @@ class QuantizeParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class QuantizeSpec(PortableSpec):
+class QuantizeSpec(SimpleSpec):
     entry: ClassVar[str] = "cute_kernels.rows.quantize:quantize"
     params: ClassVar[type] = QuantizeParams
     threads = 256
     blocks_per_sm = 4
 
     dtype: str
-    coding: Coding
+    target: ActivationFormat
     copies: int = 0  # if not 0, a row is written to so many sorted rows, and else to its own
+
+    def accesses(self, params: QuantizeParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.codes] if self.target.scope == "static" else [params.codes, params.scales])

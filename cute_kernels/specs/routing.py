@@ -1,9 +1,10 @@
 """Specs of the routing and sorting kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from cute_kernels.specs.base import Address, Float, Int, Long, PortableSpec
+from cute_kernels.specs.base import WARP, Accesses, Address, Float, Int, Long, SimpleSpec
 from cute_kernels.specs.quantize import QuantizeParams, QuantizeSpec
 
 MAX_EXPERTS = 1024
@@ -31,8 +32,6 @@ class RoutingRule:
 
 
 class RouteParams(NamedTuple):
-    """Strides count elements."""
-
     tokens: Int
     ids: Address  # [tokens, top_k]
     weights: Address  # [tokens, top_k]
@@ -44,13 +43,16 @@ class RouteParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RouteSpec(PortableSpec):
-    """Routing alone, a warp for each token."""
+class RouteSpec(SimpleSpec):
+    """Routes the tokens and does nothing else, with a warp for each."""
 
     entry: ClassVar[str] = "cute_kernels.routing.route:route"
     params: ClassVar[type] = RouteParams
 
     rule: RoutingRule
+
+    def accesses(self, params: RouteParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.ids, params.weights])
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class SortParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SortSpec(PortableSpec):
+class SortSpec(SimpleSpec):
     """A stable counting sort: "whole", or "count" then "place".
 
     If it routes too, it is one block, with a warp for each token.
@@ -102,7 +104,7 @@ class SortSpec(PortableSpec):
     entry: ClassVar[str] = "cute_kernels.routing.sort:sort"
     params: ClassVar[type] = SortParams
     warps: ClassVar[int] = 16
-    threads = 32 * warps
+    threads = WARP * warps
 
     phase: Literal["whole", "count", "place"]
     choices: Choices
@@ -110,9 +112,24 @@ class SortSpec(PortableSpec):
 
     @property
     def bins(self) -> int:
-        """One for each local expert, and a last one for skipped slots."""
+        """Returns the number of bins: one for each local expert, and a last one for skipped slots."""
         return self.choices.local_experts + 1
 
     @property
-    def shared_bytes(self) -> int:
+    def smem_bytes(self) -> int:
         return 4 * (self.warps * (self.bins + 1) + 2 * self.bins)
+
+    def accesses(self, params: SortParams, maps: Sequence[Any]) -> Accesses:
+        order = [
+            params.offsets,
+            params.token_of_row,
+            params.weight_of_row,
+            params.row_of_slot,
+            params.counters,
+        ]
+        writes = [params.histograms] if self.phase == "count" else order
+        if self.choices.rule:
+            writes += [params.choices.route.ids, params.choices.route.weights]
+        if self.quantize:
+            writes += self.quantize.accesses(params.quantize, maps).writes
+        return Accesses(writes)

@@ -1,9 +1,10 @@
-"""Specs of the kernels that stream rows. Pitches count bytes, and strides elements."""
+"""Specs of the kernels that stream rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from cute_kernels.specs.base import Address, Int, Long, PortableSpec
+from cute_kernels.specs.base import Accesses, Address, Int, Long, SimpleSpec
 
 
 class ReduceParams(NamedTuple):
@@ -18,15 +19,21 @@ class ReduceParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ReduceSpec(PortableSpec):
-    """Sums each token's rows. A thread takes one vector. With a `top_k` of 0 it only starts the sums."""
+class ReduceSpec(SimpleSpec):
+    """Sums each token's rows, with a thread for each vector.
+
+    With a `top_k` of 0 it writes only `shared` or zeros, for an atomic GEMM to add to.
+    """
 
     entry: ClassVar[str] = "cute_kernels.rows.reduce:reduce"
     params: ClassVar[type] = ReduceParams
 
     dtype: str
     top_k: int
-    shared: bool
+    shared: bool  # a shared expert's output is added
+
+    def accesses(self, params: ReduceParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.out], before_wait=[params.row_of_slot] if self.top_k else [])
 
 
 class CopyParams(NamedTuple):
@@ -40,8 +47,11 @@ class CopyParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CopySpec(PortableSpec):
+class CopySpec(SimpleSpec):
     """Copies 16-bit elements between any two layouts, a block for each row."""
 
     entry: ClassVar[str] = "cute_kernels.rows.copy:copy"
     params: ClassVar[type] = CopyParams
+
+    def accesses(self, params: CopyParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.target])

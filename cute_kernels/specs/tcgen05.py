@@ -9,7 +9,7 @@ ROWS = 128  # the M of an MMA, whose row i has its sums in lane i
 class Kind(NamedTuple):
     name: str
     operands: int
-    sums: int
+    accumulator: int
     saturates: bool = False
 
 
@@ -22,27 +22,27 @@ KINDS = {
 
 
 def instruction(dtype: str, width: Any) -> Any:
-    """For dense operands with K contiguous, and an N of `width`."""
+    """Returns the instruction descriptor for dense operands with K contiguous, and an N of `width`."""
     kind = KINDS[dtype]
-    types = kind.saturates << 3 | kind.sums << 4 | kind.operands << 7 | kind.operands << 10
+    types = kind.saturates << 3 | kind.accumulator << 4 | kind.operands << 7 | kind.operands << 10
     return types | ROWS // 16 << 24 | width >> 3 << 17
 
 
 def operand(address: Any, offset: int) -> tuple[Any, int]:
-    """The low and high words for rows of 128 bytes in the 128-byte swizzle, 1024 bytes to every eight."""
+    """Returns the two words for rows of 128 bytes in the 128-byte swizzle, 1024 bytes to every eight."""
     return ((address & 0x3FFFF) >> 4 | 1 << 16) + (offset >> 4), 1024 >> 4 | 1 << 14 | 2 << 29
 
 
 def place(lane: Any, column: Any) -> Any:
-    """What is added to an address in tensor memory."""
+    """Returns what is added to an address in tensor memory to reach that lane and column."""
     return (lane << 16) + column
 
 
 def strip(warp: Any, mma: Any) -> Any:
-    """Which 16 lanes, and so rows, are a warp's `mma`-th. It can reach only its own quarter."""
+    """Returns which 16 lanes, and so rows, are a warp's `mma`-th. It can reach only its own quarter."""
     return 2 * warp + mma
 
 
 def allocation(columns: int) -> int:
-    """A power of two, and at least 32."""
+    """Returns the columns to allocate: a power of two, and at least 32."""
     return max(32, 1 << (columns - 1).bit_length())

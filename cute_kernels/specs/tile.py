@@ -1,19 +1,15 @@
-"""The tile of a grouped GEMM, and which ones can run."""
+"""The tile of a grouped GEMM, and the limits that hold for every format."""
 
 from dataclasses import dataclass
 
-SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
-MAINLOOPS = {  # the first is the default
-    "sm_90a": ("wgmma", "mma"),
-    "sm_100a": ("mma", "tcgen05"),
-    "sm_103a": ("mma", "tcgen05"),
-}
-WITHOUT_INT8_TCGEN05 = ("sm_103a",)
+from cute_kernels.specs.base import WARPGROUP
 
-WARPGROUP = 128
+SCHEDULES = ("single", "cooperative", "pingpong", "tokenwise")
 MMA_ROWS = 64  # the M of one WGMMA: 16 for each warp
 TOKEN_STEP = 16  # a tile's width is a multiple of this
+_MAX_TOKENS = 256  # the largest N of a WGMMA
 _MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
+_MAX_ACCUMULATORS = {1: 160, 2: 64}  # of a thread, by the blocks on an SM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +19,13 @@ class Tile:
     Args:
         tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
         channels: Weight rows in a tile. Gate and up rows both count.
-        depth: 16-bit elements of K in one pipeline stage, or pairs of 8-bit ones.
+        depth: 16-bit weights of K in one pipeline stage, or pairs of 8-bit ones.
         schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
         blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
         mainloop: The matrix instructions. "wgmma" needs Hopper and "tcgen05" Blackwell, and "mma" runs
-            on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell.
+            on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell and for weight-only experts.
     """
 
     tokens: int
@@ -44,7 +40,7 @@ class Tile:
         allowed = {
             "mainloop": ("auto", "wgmma", "mma", "tcgen05"),
             "schedule": SCHEDULES,
-            "tokens": tuple(range(TOKEN_STEP, 257, TOKEN_STEP)),
+            "tokens": tuple(range(TOKEN_STEP, _MAX_TOKENS + 1, TOKEN_STEP)),
             "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
             "depth": (64, 128),
             "blocks_per_sm": (1, 2) if single else (1,),
@@ -52,22 +48,27 @@ class Tile:
         if self.schedule == "tokenwise":
             allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
         if self.mainloop == "tcgen05":
-            allowed |= {"schedule": SCHEDULES[:2], "channels": (128 * self.sharers,), "blocks_per_sm": (1,)}
+            allowed |= {
+                "schedule": SCHEDULES[:2],
+                "channels": (128 * self.warpgroups_per_tile,),
+                "blocks_per_sm": (1,),
+            }
         for name, values in allowed.items():
             value = getattr(self, name)
             if type(value) is not type(values[0]) or value not in values:
                 raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
-        sums = self.tokens * self.channels // (WARPGROUP * self.sharers)
-        room = 160 if self.blocks_per_sm == 1 else 64
-        if sums > room:
-            raise ValueError(f"Tile {self} needs {sums} accumulators a thread; {room} fit")
-        stage, room = 2 * self.depth * (self.tokens + self.channels), _MAX_STAGE_BYTES // self.blocks_per_sm
+        accumulators = self.tokens * self.channels // (WARPGROUP * self.warpgroups_per_tile)
+        room = _MAX_ACCUMULATORS[self.blocks_per_sm]
+        if accumulators > room:
+            raise ValueError(f"Tile {self} needs {accumulators} accumulators a thread; {room} fit")
+        stage = 2 * self.depth * (self.tokens + self.channels)
+        room = _MAX_STAGE_BYTES // self.blocks_per_sm
         if stage > room:
             raise ValueError(f"Tile {self} needs {stage} bytes of shared memory a stage; {room} fit")
 
     @property
-    def sharers(self) -> int:
-        """Warpgroups that work on the same tile."""
+    def warpgroups_per_tile(self) -> int:
+        """Returns how many warpgroups divide one tile between them."""
         return 2 if self.schedule in ("cooperative", "tokenwise") else 1
 
     def __str__(self) -> str:

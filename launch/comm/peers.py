@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, distributed
 
 from cute_kernels.specs.comm import BUFFERS, EMPTY, MAX_WORLD, STATE_WORDS
+from launch.arguments.names import COMM_STATE, PEERS
 
 _ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 
 class Unshareable(Exception):
-    """Why a group's ranks cannot address each other's memory. Every rank raises it, or none."""
+    """Says why a group's ranks cannot address each other's memory. Every rank raises it, or none."""
 
 
 class PeerMemory:
@@ -31,11 +32,11 @@ class PeerMemory:
         self._alarm_word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self.alarm = ctypes.c_int32.from_address(self._alarm_word.data_ptr())
         self.tensors = {
-            "peers": torch.tensor(addresses, dtype=torch.int64, device=device),
-            "comm_state": torch.zeros(STATE_WORDS, dtype=torch.int32, device=device),
+            PEERS: torch.tensor(addresses, dtype=torch.int64, device=device),
+            COMM_STATE: torch.zeros(STATE_WORDS, dtype=torch.int32, device=device),
         }
         # Otherwise `torch.compile` would not capture a graph that writes to it.
-        torch._dynamo.mark_static_address(self.tensors["comm_state"])
+        torch._dynamo.mark_static_address(self.tensors[COMM_STATE])
 
 
 def _words(buffer_bytes: int) -> int:
@@ -61,7 +62,7 @@ def gather(group: Any, value: Any) -> list[Any]:
 
 
 def _agree(group: Any, obstacle: str | None) -> None:
-    """Also a barrier."""
+    """Waits for every rank, and raises on all of them if any has met an obstacle."""
     for rank, reason in enumerate(gather(group, obstacle)):
         if reason:
             raise Unshareable(f"on rank {rank}, {reason}")
@@ -100,7 +101,7 @@ def _any_device_indices() -> Iterator[None]:
 
 
 def across_group(group: Any, buffer_bytes: int, device: torch.device) -> PeerMemory:
-    """A collective call."""
+    """Returns this rank's part of new symmetric memory. All ranks of the group call this together."""
     from torch.distributed import _symmetric_memory as symmetric
 
     def attempt(step: Any) -> Any:

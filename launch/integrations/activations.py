@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from cute_kernels.specs.product import ACTIVATIONS
-from launch.planning.weights import LAYOUTS, ExpertOptions
+from cute_kernels.specs.matmul import ACTIVATIONS
+from launch.problem.weights import LAYOUTS, ExpertOptions
 from launch.reference.layer import activate
 
 _TOLERANCE = 1e-5  # the two GELUs differ by 5e-4
 
 
 def _probe(columns: int) -> Tensor:
-    """Both signs, from 0.01 to the end of fp16's range, so that any clamp shows."""
+    """Returns inputs of both signs, from 0.01 to the end of fp16's range, so that any clamp shows."""
     size, generator = (2, max(1, 2**14 // columns), columns), torch.Generator().manual_seed(0)
     signs, powers = torch.rand(size, generator=generator, dtype=torch.float64, device="cpu")
     return (signs - 0.5).sign() * 10 ** (6.8 * powers - 2)
@@ -27,12 +27,15 @@ def identify(
     gated: bool,
     limits: Iterable[float],
 ) -> ExpertOptions | None:
-    """`function` takes rows of GEMM1's `columns` sums to h. `limits` are the clamps that it may have."""
+    """Returns the options under which our activation is the same as `function`, or None.
+
+    `function` takes rows of GEMM1's `columns` outputs to h, and `limits` are the clamps that it may have.
+    """
     probe = _probe(columns)
     wanted = function(probe.to(device, copy=True)).to(probe)
     forms = itertools.product([None, *limits], LAYOUTS) if gated else [(None, LAYOUTS[0])]
     for (limit, layout), name in itertools.product(forms, ACTIVATIONS):
-        options = ExpertOptions(name, gated, layout, limit, weight_on_input=False, quant=None)
+        options = ExpertOptions(name, gated, layout, limit)
         if name != "swiglu_oai" or limit is not None:
             ours = activate(probe, options)
             if ours.shape == wanted.shape and torch.allclose(ours, wanted, _TOLERANCE, _TOLERANCE):

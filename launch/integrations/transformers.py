@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launch.api.layer import run_layer
+from launch.arguments.operands import operands_of
+from launch.formats.recognize import check_blocks_are_unambiguous, recognize
 from launch.integrations.activations import identify
-from launch.integrations.blocks import check_blocks
-from launch.layer import run_layer
 from launch.ops.autograd import without_backward
-from launch.planning.operand import operands_of
-from launch.planning.weights import ExpertOptions, check_weights
+from launch.problem.weights import ExpertOptions, check_weights
 
 try:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
@@ -30,7 +30,7 @@ def _first_name(module: Any) -> str:
 
 
 def _tensors(module: Any, quant: str | None) -> dict[str, Tensor]:
-    """Views of the module's own parameters, whichever they are now."""
+    """Returns views of the module's own parameters, whichever they are now."""
     tensors = {}
     for number, name in [("13", _first_name(module)), ("2", "down_proj")]:
         weight = getattr(module, name)
@@ -80,9 +80,11 @@ def _format(module: Any) -> str | None:
             f"its weights are packed as {first.dtype}, as FP4's are; FP8 is the narrowest format"
         )
     if module.block_size is None:
-        return "fp8_tensor"
-    check_blocks(module.block_size, first, module.has_gate)
-    return "fp8_block"
+        return recognize(first.dtype, "tensor")
+    quant = recognize(first.dtype, "block", module.block_size)
+    if module.has_gate:
+        check_blocks_are_unambiguous(first.shape[1])
+    return quant
 
 
 def _activation(module: Any, w13: Tensor) -> ExpertOptions:

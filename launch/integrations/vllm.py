@@ -5,29 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launch.experts import Experts
-from launch.integrations.blocks import check_blocks
-from launch.layer import run_layer
-from launch.planning.operand import expect_choice
-from launch.planning.weights import ExpertOptions
-from launch.quantized import Quantized
+from launch.api.experts import Experts
+from launch.api.layer import run_layer
+from launch.api.quantized import Quantized
+from launch.arguments.checks import expect_choice
+from launch.formats.recognize import check_blocks_are_unambiguous, recognize
+from launch.ops.flow import rehearse
+from launch.problem.weights import ExpertOptions
 from launch.runtime import driver
-from launch.runtime.dispatch import kernels_of
 
 __all__ = ["as_experts", "fused_experts", "why_unsupported"]
 
 
-def _options(activation: str, gated: bool, layout: str = "gate_up", limit: float | None = None) -> Any:
-    return ExpertOptions(activation, gated, layout, limit, weight_on_input=False, quant=None)
-
-
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu2")
 _ACTIVATIONS: dict[str, ExpertOptions] = {
-    **{name: _options(name, True) for name in _PLAIN},
-    **{f"{name}_no_mul": _options(name, False) for name in _PLAIN},
-    "gelu_pytorch_tanh": _options("gelu_tanh", True),
-    "swigluoai": _options("swiglu_oai", True, "interleaved", 7.0),
-    "swigluoai_uninterleave": _options("swiglu_oai", True),
+    **{name: ExpertOptions(name, True) for name in _PLAIN},
+    **{f"{name}_no_mul": ExpertOptions(name, False) for name in _PLAIN},
+    "gelu_pytorch_tanh": ExpertOptions("gelu_tanh", True),
+    "swigluoai": ExpertOptions("swiglu_oai", True, "interleaved", 7.0),
+    "swigluoai_uninterleave": ExpertOptions("swiglu_oai", True),
 }
 _OAI = {"gemm1_alpha": 1.702, "gemm1_beta": 1.0}
 _NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
@@ -51,32 +47,40 @@ def _activation(activation: Any, config: Any) -> ExpertOptions:
     return options._replace(limit=limit)
 
 
-def _format(config: Any, w1: Tensor, options: ExpertOptions) -> str | None:
+def _granularity(config: Any, w1: Tensor) -> str:
+    if config.block_shape is not None:
+        return "block"
+    if config.quant_dtype is None and config.w1_scale is not None:  # a weight-only config does not say
+        return "channel" if config.w1_scale.shape[1:2] == w1.shape[1:2] else "tensor"
+    return "channel" if config.per_out_ch_quant else "tensor"
+
+
+def _with_format(options: ExpertOptions, config: Any, w1: Tensor) -> ExpertOptions:
     inputs, weights = config.quant_dtype, config.weight_quant_dtype
     if inputs is None and weights is None:
-        return None
-    if inputs != weights or weights not in (torch.float8_e4m3fn, torch.int8):
+        return options
+    if inputs not in (None, weights) or weights not in (torch.float8_e4m3fn, torch.int8):
         raise ValueError(
-            f"quant_config has {weights} weights and {inputs or 'unquantised'} activations; "
-            "both must be float8_e4m3fn, or both int8"
+            f"quant_config has {weights} weights and {inputs or 'unquantised'} activations; the weights "
+            "must be float8_e4m3fn or int8, and the activations the same or unquantised"
         )
     if config.w1_zp is not None or config.w2_zp is not None:
         raise ValueError("quant_config has zero points; only symmetric formats are supported")
-    if weights == torch.int8:
-        if not (config.per_out_ch_quant and config.per_act_token_quant):
-            raise ValueError("INT8 needs a scale for each of the weights' channels, and for each token")
-        return "int8_channel"
-    if config.block_shape is None:
-        return "fp8_channel" if config.per_out_ch_quant else "fp8_tensor"
-    check_blocks(config.block_shape, w1, options.gated and options.layout != "interleaved")
-    return "fp8_block"
+    quant = recognize(weights, _granularity(config, w1), config.block_shape)
+    if inputs == torch.int8 and not config.per_act_token_quant:
+        raise ValueError("INT8 needs a scale for each token")
+    if config.block_shape is not None and options.gated and options.layout != "interleaved":
+        check_blocks_are_unambiguous(w1.shape[1])
+    return options._replace(quant=quant, input_quant="none" if inputs is None else "auto")
 
 
-def _scales(config: Any, quant: str) -> dict[str, Tensor | None]:
+def _scales(config: Any, options: ExpertOptions) -> dict[str, Tensor | None]:
+    if options.quant is None:
+        return {}
     scales = {"w13_scale": config.w1_scale, "w2_scale": config.w2_scale}
-    if quant == "fp8_tensor":
+    if options.quant == "fp8_tensor":
         scales = {name: s.flatten(1) if s is not None and s.dim() > 2 else s for name, s in scales.items()}
-    if quant in ("fp8_tensor", "fp8_channel"):  # vLLM finds the others' scales itself, whatever is given
+    if options.format.takes_static_scales:  # vLLM finds the others' scales itself, whatever is given
         scales.update(x_scale=config.a1_scale, h_scale=config.a2_scale)
     return scales
 
@@ -90,7 +94,7 @@ def _translate(
     expert_map: Tensor | None,
     config: Any,
 ) -> tuple[dict[str, Any], ExpertOptions]:
-    """Their arguments as the tensors and options of an `Experts`."""
+    """Returns vLLM's arguments as the tensors and options of an `Experts`."""
     if expert_map is not None and global_num_experts not in (-1, expert_map.shape[0]):
         raise ValueError(f"global_num_experts={global_num_experts}, but expert_map has {len(expert_map)}")
     tensors, options = {"w13": w1, "w2": w2, "expert_map": expert_map}, _activation(activation, config)
@@ -103,8 +107,8 @@ def _translate(
             "with apply_router_weight_on_input, vLLM also weights w1_bias, and the kernels do not"
         )
     tensors.update(b13=config.w1_bias, b2=config.w2_bias)
-    quant = _format(config, w1, options)
-    return (tensors | _scales(config, quant), options._replace(quant=quant)) if quant else (tensors, options)
+    options = _with_format(options, config, w1)
+    return tensors | _scales(config, options), options
 
 
 def fused_experts(
@@ -146,20 +150,20 @@ def as_experts(
     expert_map: Tensor | None = None,
     quant_config: Any = None,
 ) -> Experts:
-    """The same weights, for `launch`'s own calls."""
+    """Returns the same weights as an `Experts`, for `launch`'s own calls."""
     tensors, options = _translate(
         w1, w2, activation, apply_router_weight_on_input, global_num_experts, expert_map, quant_config
     )
-    return Experts(**tensors, **options.keywords())
+    return Experts(**tensors, **options._asdict())
 
 
 def why_unsupported(*arguments: Any, **keywords: Any) -> str | None:
-    """Why `fused_experts` would refuse these arguments on the current GPU, or None if it would run.
+    """Returns why `fused_experts` would refuse these arguments on the current GPU, or None if it would run.
 
     Nothing is compiled or launched, and the tensors may be on the meta device.
     """
     try:
-        kernels_of(driver.current_gpu(), lambda: fused_experts(*arguments, **keywords))
+        rehearse(driver.current_gpu(), lambda: fused_experts(*arguments, **keywords))
     except (TypeError, ValueError, RuntimeError) as reason:
         return str(reason)
     return None

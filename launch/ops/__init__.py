@@ -1,1 +1,1 @@
-"""The public calls as `torch.library` ops, on tensors by name and plain options."""
+"""Runs the public calls, on tensors by name and plain options: directly, or as `torch.library` ops."""

@@ -33,7 +33,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 def without_backward(result: Tensor, *sources: Any) -> Tensor:
-    """`result`, in the autograd graph of those `sources` that need a gradient."""
+    """Returns `result`, placed in the autograd graph of those `sources` that need a gradient."""
     if not torch.is_grad_enabled():
         return result
     needy: list[Tensor] = []

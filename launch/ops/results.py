@@ -1,17 +1,17 @@
 """The shapes and types of each call's results. Nothing here makes a symbolic token count concrete."""
 
-from typing import Any
-
 import torch
 
-from launch.ops.op import Tensors
-from launch.planning.allreduce import NormOptions, quant_outputs
-from launch.planning.plan import Outputs
-from launch.planning.routing import RouterOptions, route_outputs, sort_outputs
-from launch.planning.weights import ExpertOptions
+from launch.arguments.names import Outputs, Tensors
+from launch.problem.allreduce import AllreduceOptions
+from launch.problem.finalize import NormOptions, quant_outputs
+from launch.problem.layer import LayerOptions
+from launch.problem.routing import RouterOptions, route_outputs, sort_outputs
+from launch.problem.steps import GemmOptions
+from launch.problem.weights import ExpertOptions
 
 
-def _of_tail(shape: tuple[int, ...], dtype: torch.dtype, norm: NormOptions | None) -> Outputs:
+def _finalized(shape: tuple[int, ...], dtype: torch.dtype, norm: NormOptions | None) -> Outputs:
     if norm is None:
         return {"out": (shape, dtype)}
     names = {"out": "out", "residual": "residual_out"}
@@ -23,24 +23,24 @@ def of_route(tensors: Tensors, router: RouterOptions) -> Outputs:
     return route_outputs(tensors["logits"].shape[0], router.top_k)
 
 
-def of_layer(tensors: Tensors, experts: ExpertOptions, norm: NormOptions | None, *_: Any) -> Outputs:
-    return _of_tail(tuple(tensors["x"].shape), experts.decoded or tensors["x"].dtype, norm)
+def of_layer(tensors: Tensors, options: LayerOptions) -> Outputs:
+    return _finalized(tuple(tensors["x"].shape), options.quantized_from or tensors["x"].dtype, options.norm)
 
 
-def of_allreduce(tensors: Tensors, norm: NormOptions | None, *_: Any) -> Outputs:
+def of_allreduce(tensors: Tensors, options: AllreduceOptions) -> Outputs:
     given = tensors["rows" if "rows" in tensors else "x"]
-    return _of_tail(tuple(given.shape[-2:]), given.dtype, norm)
+    return _finalized(tuple(given.shape[-2:]), given.dtype, options.norm)
 
 
-def of_sort(tensors: Tensors, *_: Any) -> Outputs:
+def of_sort(tensors: Tensors, options: ExpertOptions) -> Outputs:
     return sort_outputs(tensors["w2"].shape[0], *tensors["topk_ids"].shape)
 
 
-def of_gemm1(tensors: Tensors, experts: ExpertOptions, *_: Any) -> Outputs:
+def of_gemm1(tensors: Tensors, options: GemmOptions) -> Outputs:
     rows = tensors["token_of_row" if "token_of_row" in tensors else "x"].shape[0]
-    return {"out": ((rows, tensors["w2"].shape[2]), experts.decoded or tensors["x"].dtype)}
+    return {"out": ((rows, tensors["w2"].shape[2]), options.quantized_from or tensors["x"].dtype)}
 
 
-def of_gemm2(tensors: Tensors, experts: ExpertOptions, *_: Any) -> Outputs:
+def of_gemm2(tensors: Tensors, options: GemmOptions) -> Outputs:
     rows = tensors["row_of_slot" if "row_of_slot" in tensors else "h"].shape[0]
-    return {"out": ((rows, tensors["w2"].shape[1]), experts.decoded or tensors["h"].dtype)}
+    return {"out": ((rows, tensors["w2"].shape[1]), options.quantized_from or tensors["h"].dtype)}

@@ -17,7 +17,7 @@ _SCALARS = {
 
 
 class Leaf(NamedTuple):
-    path: tuple[str, ...]  # an option's name, and then its fields'
+    path: tuple[str, ...]  # the names of the fields that lead to it
     scalar: str
 
     def declaration(self) -> str:
@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
 
 
 def _fields(kind: Any) -> dict[str, Any]:
-    """Any field may be None, whether or not it says so."""
+    """Returns the type of each field, without None, which any leaf of an op may be."""
     hints = get_type_hints(kind).items()
     return {name: get_args(hint)[0] if isinstance(hint, types.UnionType) else hint for name, hint in hints}
 
@@ -36,16 +36,21 @@ def leaves(kind: Any, *path: str) -> list[Leaf]:
     return [leaf for name, field in _fields(kind).items() for leaf in leaves(field, *path, name)]
 
 
-def pick(options: dict[str, Any], path: tuple[str, ...]) -> Any:
-    value = options[path[0]]
-    for name in path[1:]:
+def pick(options: Any, path: tuple[str, ...]) -> Any:
+    """Returns the value of one leaf, or None if a record on the way to it is None."""
+    value = options
+    for name in path:
         value = None if value is None else getattr(value, name)
     return value
 
 
-def build(kind: Any, scalars: Iterator[Any]) -> Any:
-    """Takes a value for each of `leaves(kind)`."""
+def build_fields(kind: Any, scalars: Iterator[Any]) -> dict[str, Any]:
+    """Returns a record's fields, taking one of the scalars for each of `leaves(kind)`."""
+    return {name: _build(field, scalars) for name, field in _fields(kind).items()}
+
+
+def _build(kind: Any, scalars: Iterator[Any]) -> Any:
     if kind in _SCALARS:
         return next(scalars)
-    fields = {name: build(field, scalars) for name, field in _fields(kind).items()}
+    fields = build_fields(kind, scalars)
     return None if all(value is None for value in fields.values()) else kind(**fields)

@@ -1,1 +1,1 @@
-"""From a call's arguments to its launches. Pure functions: they need no GPU and no DSL."""
+"""Turns a problem and its schedule into launches. It makes no decisions, and needs no GPU."""

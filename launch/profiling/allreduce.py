@@ -12,16 +12,18 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from cute_kernels.specs.comm import STRATEGIES
-from launch.collective import allreduce
+from launch.api.allreduce import allreduce
+from launch.api.norm import Norm
 from launch.comm.communicator import Communicator
 from launch.comm.peers import gather, uuid_of
-from launch.norm import Norm
-from launch.planning.tactic import GROUP, AllreduceShape, AllreduceTactic
+from launch.ops.flow import reload_tables
+from launch.problem.shape import AllreduceShape
+from launch.problem.tactic import GROUP, AllreduceTactic
 from launch.profiling.profiler import Progress
 from launch.profiling.search import ProfileError
 from launch.profiling.timer import Call, environment, race
 from launch.runtime import driver
-from launch.tuning import selection, tables
+from launch.tuning import tables
 
 _CALLS = 8  # in a graph
 _ROUNDS = 9  # fixed, since every rank must make as many calls as the others
@@ -58,12 +60,12 @@ def torchrun_group() -> Iterator[int]:
 def _communicator(max_tokens: int, hidden: int) -> Communicator:
     comm = Communicator(max_tokens=max_tokens, hidden=hidden)
     if comm._memory is None and not comm._group_can_be_captured():
-        raise ProfileError(f"nothing can be timed: the group has no NCCL, and {comm._no_memory_reason}")
+        raise ProfileError(f"nothing can be timed: the group has no NCCL, and {comm._ranks.no_memory_reason}")
     return comm
 
 
 def _inputs(tokens: int, hidden: int, dtype: str) -> tuple[Tensor, Norm]:
-    """Small integers, which every order of summing adds exactly."""
+    """Returns a message of small integers, which every order of summing adds exactly, and a norm."""
     generator = torch.Generator("cuda").manual_seed(distributed.get_rank())
     x = torch.randint(-4, 5, (tokens, hidden), generator=generator, device="cuda").to(getattr(torch, dtype))
     return x, Norm(weight=torch.ones_like(x[0]), residual=torch.zeros_like(x))
@@ -80,8 +82,8 @@ def _time_strategies(comm: Communicator, tokens: int, dtype: str) -> Timing:
     expected = x.float()
     distributed.all_reduce(expected)
     calls: dict[str, Call] = {}
-    for strategy in [*STRATEGIES, *[GROUP] * comm._group_can_be_captured()]:
-        if comm._fits(strategy, tokens, comm.hidden):
+    for strategy in [*STRATEGIES, GROUP] if comm._group_can_be_captured() else STRATEGIES:
+        if comm._ranks.can_run(strategy, tokens, comm.hidden):
             total = allreduce(x, comm, norm, strategy=strategy).residual
             if all(gather(None, total is not None and torch.equal(total.float(), expected))):
                 calls[strategy] = functools.partial(allreduce, x, comm, norm, strategy=strategy)
@@ -111,7 +113,7 @@ def profile(
         for t in timings
     }
     paths = gather(None, [tables.save(key, entries, place) for place in places if comm.rank == 0])[0]
-    selection.reload_tables()
+    reload_tables()
     return timings, paths
 
 
@@ -121,7 +123,7 @@ def _separate_steps(x: Tensor, norm: Norm) -> Tensor:
 
 
 def bench(hidden: int, dtype: str, counts: Sequence[int]) -> list[Timing]:
-    """The fused sum, residual and norm, beside "separate": the group's `all_reduce`, then PyTorch."""
+    """Times the fused sum, residual and norm, beside "separate": the group's `all_reduce`, then PyTorch."""
     comm, timings = _communicator(max(counts), hidden), []
     for tokens in counts:
         x, norm = _inputs(tokens, hidden, dtype)

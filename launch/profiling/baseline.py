@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from launch.experts import Experts
+from launch.api.experts import Experts
 from launch.reference.layer import activate
 
 
 def grouped_mm_experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts) -> Tensor:
-    """For ids that are all valid. Like `fused_experts`, it sorts on the device and can be captured."""
+    """Runs the layer on ids that are all valid. It sorts on the device, and so can be captured."""
     (tokens, top_k), local = topk_ids.shape, len(experts.w2)
     ids = topk_ids.flatten()
     if experts.expert_map is not None:

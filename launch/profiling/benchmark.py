@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from launch.layer import explain, fused_experts
+from launch.api.layer import fused_experts
+from launch.api.queries import explain
 from launch.profiling.baseline import grouped_mm_experts
+from launch.profiling.models import Model
 from launch.profiling.timer import Call, Ceilings, race
 from launch.profiling.workload import Workload
-from launch.tuning.models import Model
 
 _SECONDS = 1.0
 
@@ -25,7 +26,7 @@ class Measurement(NamedTuple):
 
 
 def host_us(call: Call) -> float:
-    """In bursts, too short to fill the launch queue."""
+    """Returns the host's median µs for a call, in bursts too short to fill the launch queue."""
     bursts = []
     for _ in range(5):
         torch.cuda.synchronize()

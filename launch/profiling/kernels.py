@@ -1,105 +1,160 @@
-"""Lists the kernels that a model's calls need, with no GPU, by making the calls dry."""
+"""Lists the kernels that a model's calls need, with no GPU.
+
+This module says which calls are covered. What each of them launches is found by selecting and planning it.
+"""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from cute_kernels.specs.base import KernelSpec
-from cute_kernels.specs.comm import GIVEN_SCALE, MAX_WORLD, STRATEGIES, AllreduceSpec, Exchange
-from launch.collective import allreduce
-from launch.experts import Experts
-from launch.layer import fused_experts, fused_moe, route
-from launch.norm import Norm
-from launch.planning.tactic import Gpu, Tactic
-from launch.quantized import Quantized
-from launch.runtime.dispatch import H100, dry_run
-from launch.steps import grouped_gemm1, grouped_gemm2, sort_by_expert
-from launch.tuning.models import Model
+from cute_kernels.specs.comm import GIVEN_SCALE, MAX_WORLD, STRATEGIES
+from launch.api.allreduce import allreduce
+from launch.api.layer import fused_experts, fused_moe
+from launch.api.norm import Norm
+from launch.api.quantized import Quantized
+from launch.api.steps import grouped_gemm1, grouped_gemm2, route, sort_by_expert
+from launch.ops import coverage, flow
+from launch.problem import AllreduceProblem, LayerProblem, Problem
+from launch.problem.finalize import Finalize, Ranks
+from launch.problem.gpu import H100, Gpu
+from launch.problem.routing import MAX_ROWS
+from launch.problem.tactic import GROUP, Tactic
+from launch.profiling.models import Model
 
-_TOKENS = (1, 7, 17, 16384)  # tokens decode alone or in groups, and the sort may route, or take two launches
-
-
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def _inputs(x: torch.Tensor, experts: Experts) -> list[torch.Tensor | Quantized]:
-    if (form := experts._options.format) is None:
-        return [x]
-    blocks = form.coding(static=False).scales_in_row(x.shape[1])
-    return [x, Quantized(_empty(*x.shape, dtype=experts.w2.dtype), _empty(len(x), blocks), x.dtype)]
+Call = partial[Any]
+_SAMPLE_TOKENS = 2  # any count would do, but one token's rows have no stride
 
 
-def for_tactics(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> list[KernelSpec]:
-    """What `fused_experts` launches, with int32 ids and fp32 weights, whatever the tokens and the sum."""
-    experts = model.make_experts("meta")
-    with dry_run(gpu) as specs:
-        for tokens, tactic, deterministic in itertools.product(_TOKENS, tactics, [True, False]):
-            x = _empty(tokens, model.hidden, dtype=getattr(torch, model.dtype))
-            ids, weights = _empty(tokens, model.top_k, dtype=torch.int32), _empty(tokens, model.top_k)
-            fused_experts(x, ids, weights, experts, tactic=tactic, deterministic=deterministic)
-    return specs
+class Extras(NamedTuple):
+    """The calls that are covered only on request."""
+
+    presorted: bool = False
+    nondeterministic: bool = False
+    ranks: int | None = None
+    norm_quant: str | None = None
 
 
-def for_serving(
-    model: Model, tactics: Iterable[Tactic], presorted: bool = False, normed: bool = False, gpu: Gpu = H100
-) -> list[KernelSpec]:
-    """What every call launches, with its side inputs in any of their usual types."""
-    experts, router, tactics = model.make_experts("meta"), model.make_router("meta"), list(tactics)
-    half, counts = getattr(torch, model.dtype), [None, _empty(1, dtype=torch.int32)]
-    with dry_run(gpu) as specs:
-        for tokens, floats, count in itertools.product(_TOKENS, [torch.float32, half], counts):
-            x, logits = _empty(tokens, model.hidden, dtype=half), _empty(tokens, model.experts, dtype=floats)
-            route(logits, router)
-            for integers in [torch.int32, torch.int64]:
-                ids, weights = (_empty(tokens, model.top_k, dtype=dtype) for dtype in (integers, floats))
-                order = sort_by_expert(ids, weights, experts, num_tokens=count)
-                for given, decode, shared in itertools.product(_inputs(x, experts), [False, True], [None, x]):
-                    options: dict[str, Any] = {
-                        "num_tokens": count,
-                        "shared": shared,
-                        "tactic": replace(tactics[0], decode=decode),
-                    }
-                    for norm in [None, Norm()] if normed else [None]:
-                        fused_moe(given, logits, experts, router, norm=norm, **options)
-                        fused_experts(given, ids, weights, experts, norm=norm, **options)
-        transposed = _empty(*reversed(x.shape), dtype=half).T
-        for tactic in tactics:
-            for shared in [None, transposed]:
-                fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic)
-            if presorted:
-                h = grouped_gemm1(x, order.offsets, experts, tactic=tactic)
-                grouped_gemm2(h, order.offsets, experts, tactic=tactic)
-    return specs
+class _Samples:
+    """A model's arguments, on the meta device."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.dtype = model, getattr(torch, model.dtype)
+        self.experts, self.router = model.make_experts("meta"), model.make_router("meta")
+        self.x = self.rows(model.hidden, self.dtype)
+        self.view = torch.empty(model.hidden, _SAMPLE_TOKENS, dtype=self.dtype, device="meta").T
+        self.choices = self.rows(model.top_k, torch.int32), self.rows(model.top_k)
+        self.inputs: list[torch.Tensor | Quantized] = [self.x]
+        if target := self.experts._weights().w13.input_format:
+            codes, scales = (
+                self.rows(model.hidden, self.experts.w2.dtype),
+                self.rows(target.scales_in_row(model.hidden)),
+            )
+            self.inputs.append(Quantized(codes, scales, self.dtype))
+
+    @staticmethod
+    def rows(columns: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(_SAMPLE_TOKENS, columns, dtype=dtype, device="meta")
+
+    def norms(self, extras: Extras) -> list[Norm | None]:
+        if not extras.ranks:
+            return [None]
+        scale = torch.empty(1, device="meta") if extras.norm_quant in GIVEN_SCALE else None
+        return [None, Norm(weight=self.x[0], residual=self.x, quant=extras.norm_quant, quant_scale=scale)]
 
 
-def for_adding(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> list[KernelSpec]:
-    """What calls launch to add their rows, with `deterministic=False`."""
-    experts, x = model.make_experts("meta"), _empty(1, model.hidden, dtype=getattr(torch, model.dtype))
-    ids, weights = _empty(1, model.top_k, dtype=torch.int32), _empty(1, model.top_k)
-    tiled = [replace(tactic, decode=False) for tactic in tactics]
-    with dry_run(gpu) as specs:
-        for tactic, shared in itertools.product(tiled, [None, x]):
-            fused_experts(x, ids, weights, experts, shared=shared, tactic=tactic, deterministic=False)
-    return specs
+def _routing_calls(samples: _Samples, tactic: Tactic, extras: Extras) -> Iterator[Call]:
+    """Yields a call for each type of routing input. The tiled GEMMs never see those, so one tile serves."""
+    model, experts, router = samples.model, samples.experts, samples.router
+    counts = [None, torch.empty(1, dtype=torch.int32, device="meta")]
+    for floats, count in itertools.product([torch.float32, samples.dtype], counts):
+        logits = samples.rows(model.experts, floats)
+        given = [
+            (samples.rows(model.top_k, ids), samples.rows(model.top_k, floats))
+            for ids in (torch.int32, torch.int64)
+        ]
+        yield partial(route, logits, router)
+        yield from (partial(sort_by_expert, *choices, experts, num_tokens=count) for choices in given)
+        for x, shared, norm in itertools.product(samples.inputs, [None, samples.x], samples.norms(extras)):
+            for decode in (False, True):
+                keywords = {
+                    "num_tokens": count,
+                    "shared": shared,
+                    "norm": norm,
+                    "tactic": replace(tactic, decode=decode),
+                }
+                yield partial(fused_moe, x, logits, experts, router, **keywords)
+                yield from (partial(fused_experts, x, *choices, experts, **keywords) for choices in given)
 
 
-def for_allreduce(model: Model, world: int, quant: str | None) -> list[KernelSpec]:
-    """Sums over ranks, of a tensor or a layer, bare or with a residual and a weighted norm."""
-    experts, router = model.make_experts("meta"), model.make_router("meta")
-    x, logits = _empty(1, model.hidden, dtype=getattr(torch, model.dtype)), _empty(1, model.experts)
-    norm = Norm(weight=x[0], residual=x, quant=quant, quant_scale=_empty(1) if quant in GIVEN_SCALE else None)
-    with dry_run() as specs:
-        allreduce(x, None, norm)
-        for shared in [None, x]:
-            fused_moe(x, logits, experts, router, shared=shared, norm=norm)
-    exchanges = [None, *(Exchange.named(world, name) for name in STRATEGIES if 1 < world <= MAX_WORLD)]
-    return [
-        replace(spec, exchange=exchange, norm=rule)
-        for spec in specs
-        if isinstance(spec, AllreduceSpec)
-        for exchange, rule in itertools.product(exchanges, [None, spec.norm])
+def _tiled_calls(samples: _Samples, tactic: Tactic, extras: Extras, gpu: Gpu) -> Iterator[Call]:
+    """Yields a call for each way in which one tactic's GEMMs can be used."""
+    experts, tactic = samples.experts, replace(tactic, decode=False)
+    modes = [True, False] if extras.nondeterministic else [True]
+    for x, shared, norm, deterministic in itertools.product(
+        samples.inputs, [None, samples.view], samples.norms(extras), modes
+    ):
+        keywords = {"shared": shared, "norm": norm, "deterministic": deterministic, "tactic": tactic}
+        yield partial(fused_experts, x, *samples.choices, experts, **keywords)
+    with flow.dry_run(gpu):
+        order = sort_by_expert(*samples.choices, experts)
+        h = grouped_gemm1(samples.x, order, experts, tactic=tactic)
+    orders: list[Any] = [order, order.offsets] if extras.presorted else [order]
+    for rows in orders:
+        yield partial(grouped_gemm1, samples.x, rows, experts, tactic=tactic)
+        yield partial(grouped_gemm2, h, rows, experts, tactic=tactic)
+
+
+def _over_ranks(problem: Problem, world: int | None) -> Iterator[Problem]:
+    """Yields the problem as it is, and then as each strategy would sum it over so many ranks."""
+    yield problem
+    if world and isinstance(problem, LayerProblem | AllreduceProblem):
+        finalize = problem.finalize or Finalize()
+        ranks = Ranks(world=world, max_tokens=MAX_ROWS, hidden=2**30, buffer_bytes=2**62, has_group=True)
+        yield problem._replace(finalize=finalize)  # as with a `Communicator` of one rank
+        for strategy in [*STRATEGIES, GROUP] if 1 < world <= MAX_WORLD else [GROUP] if world > 1 else []:
+            yield problem._replace(finalize=finalize._replace(ranks=ranks, strategy=strategy))
+
+
+def _kernels_of(gpu: Gpu, model: Model, calls: Iterable[Call], world: int | None = None) -> set[KernelSpec]:
+    problems = (problem for call in calls for problem in flow.rehearse(gpu, call).problems)
+    variants = (variant for problem in problems for variant in _over_ranks(problem, world))
+    return {spec for variant in variants for spec in coverage.kernels(gpu, variant, MAX_ROWS // model.top_k)}
+
+
+def for_tactics(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> set[KernelSpec]:
+    """Returns what the profiler's `fused_experts` launches with these tactics, whatever its token count."""
+    samples = _Samples(model)
+    layer = partial(fused_experts, samples.x, *samples.choices, samples.experts)
+    calls = [
+        partial(layer, tactic=tactic, deterministic=mode) for tactic in tactics for mode in (True, False)
     ]
+    return _kernels_of(gpu, model, calls)
+
+
+def for_allreduce(model: Model, extras: Extras, gpu: Gpu = H100) -> set[KernelSpec]:
+    """Returns what `allreduce` launches on a tensor of the model's width."""
+    samples = _Samples(model)
+    calls = [partial(allreduce, samples.x, None, norm) for norm in samples.norms(extras)]
+    return _kernels_of(gpu, model, calls, extras.ranks)
+
+
+def for_serving(model: Model, tactics: Sequence[Tactic], extras: Extras, gpu: Gpu = H100) -> set[KernelSpec]:
+    """Returns what every call launches with any of the tactics, and its side inputs in their usual types."""
+    samples = _Samples(model)
+    calls = list(_routing_calls(samples, tactics[0], extras))
+    calls += [call for tactic in tactics for call in _tiled_calls(samples, tactic, extras, gpu)]
+    specs = _kernels_of(gpu, model, calls)
+    if extras.ranks:
+        layer = partial(fused_experts, samples.x, *samples.choices, samples.experts, tactic=tactics[0])
+        ends = [
+            partial(layer, shared=shared, norm=norm)
+            for shared in (None, samples.x)
+            for norm in samples.norms(extras)
+        ]
+        specs |= _kernels_of(gpu, model, ends, extras.ranks) | for_allreduce(model, extras, gpu)
+    return specs

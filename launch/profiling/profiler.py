@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from cute_kernels.specs.tile import Tile
-from launch.planning.decode import can_decode
-from launch.planning.operand import expect_integer
-from launch.planning.tactic import Gpu, LayerShape, Tactic
+from launch.arguments.checks import expect_integer
+from launch.ops.flow import reload_tables
+from launch.problem.gpu import H100, Gpu
+from launch.problem.shape import LayerShape
+from launch.problem.tactic import Tactic
 from launch.profiling import kernels, timer
+from launch.profiling.models import Model
 from launch.profiling.referee import Referee
 from launch.profiling.search import ProfileError, search
 from launch.runtime import compiler, driver
-from launch.runtime.dispatch import H100
 from launch.runtime.worker import Worker, WorkerError
 from launch.tuning import cost, selection, tables
-from launch.tuning.models import Model
-from launch.tuning.space import TCGEN05_TILES, tiles_for
+from launch.tuning.space import default_tiles, unproven_tiles
 
 Progress = Callable[[str, int, int], None]  # a phase's name, its steps done, and its steps
 _CANDIDATES = 8  # of each GEMM, in each bucket
@@ -28,7 +29,7 @@ _CANDIDATES = 8  # of each GEMM, in each bucket
 
 @dataclass(frozen=True)
 class BucketResult:
-    """The figures are None where nothing was timed."""
+    """One bucket's winner. Its figures are None if nothing was timed."""
 
     tokens: int
     tactic: Tactic
@@ -61,11 +62,11 @@ def check_buckets(buckets: Iterable[int]) -> list[int]:
 
 
 def _candidates(gpu: Gpu, shape: LayerShape, tokens: int) -> list[list[Tile]]:
-    """For each GEMM. The first is the tile that is used without a table."""
-    ranked = cost.rank_tiles(gpu, shape, tokens, tiles_for(shape, gpu.mainloop))
-    if not gpu.has_tcgen05(shape.format):
+    """Returns the tiles to try for each GEMM. The first is the one that is used without a table."""
+    ranked = cost.rank_tiles(gpu, shape, tokens, default_tiles(gpu, shape))
+    if not unproven_tiles(gpu, shape):
         return [tiles[:_CANDIDATES] for tiles in ranked]
-    others = cost.rank_tiles(gpu, shape, tokens, TCGEN05_TILES)
+    others = cost.rank_tiles(gpu, shape, tokens, unproven_tiles(gpu, shape))
     return [tiles[: _CANDIDATES // 2] + more for tiles, more in zip(ranked, others, strict=True)]
 
 
@@ -94,7 +95,7 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
 
     candidates = {n: _candidates(gpu, shape, n) for n in buckets}
     pairs = [Tactic(gemm1=a, gemm2=b) for tiles in candidates.values() for a, b in zip(*tiles, strict=True)]
-    decodes = {n: cost.prefers_decode(shape, n) for n in buckets if can_decode(shape, n)}
+    decodes = {n: cost.prefers_decode(shape, n) for n in buckets if shape.can_decode(n)}
     if decodes:
         pairs.append(replace(pairs[0], decode=True))
     try:
@@ -113,8 +114,8 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
             try:
                 referee = Referee(worker, torch.cuda.current_device(), model, tokens)
                 ceilings = ceilings or referee.ceilings()
-                firsts, seconds = candidates[tokens]
-                tactic, us, model_us = search(referee, firsts, seconds, decodes.get(tokens))
+                gemm1_tiles, gemm2_tiles = candidates[tokens]
+                tactic, us, model_us = search(referee, gemm1_tiles, gemm2_tiles, decodes.get(tokens))
                 disturbance = referee.disturbance()
             except (WorkerError, ProfileError) as error:
                 kept = "the smaller buckets were saved" if results else "nothing was saved"
@@ -129,6 +130,6 @@ def run(model: Model, buckets: Iterable[int], out: Path | None, progress: Progre
             rates = demand.flops / us / 1e6, demand.bytes / us / 1e6
             results.append(BucketResult(tokens, tactic, us, demand.floor_us(ceilings), model_us, *rates))
             paths = [tables.save(key, {tokens: _entry(results[-1])}, place) for place in places]
-            selection.reload_tables()
+            reload_tables()
     progress("Timing", len(results), len(buckets))
     return Profile(gpu.name, results, paths[0], tuple(paths[1:]))

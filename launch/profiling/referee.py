@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from launch.planning.tactic import Tactic
+from launch.problem.tactic import Tactic
 from launch.profiling import contention
+from launch.profiling.models import Model
 from launch.runtime.worker import Worker, WorkerError
-from launch.tuning.models import Model
 
 _SETUP_TIMEOUT = 300.0
 TRIAL_TIMEOUT = 30.0
@@ -15,7 +15,7 @@ TRIALS = "launch.profiling.trials"
 
 
 class Referee:
-    """For one token count. A failure to set the trials up is no tactic's fault, and raises."""
+    """Judges tactics at one token count. A failure to set the trials up is no tactic's fault, and raises."""
 
     def __init__(self, worker: Worker, device: int, model: Model, tokens: int) -> None:
         self._worker, self._device, self._case = worker, device, (model, tokens)
@@ -34,7 +34,7 @@ class Referee:
         return contention.disturbance(share, self._samples)
 
     def admits(self, tactic: Tactic) -> bool:
-        """Whether the tactic runs, and agrees with the reference."""
+        """Returns whether the tactic runs, and agrees with the reference."""
         if tactic not in self._passed and tactic not in self.rejected:
             right, fault = self._try("is_right", tactic)
             if right:
@@ -44,7 +44,7 @@ class Referee:
         return tactic not in self.rejected
 
     def race(self, tactics: Iterable[Tactic], seconds: float, both_sums: bool = False) -> dict[Tactic, float]:
-        """µs per call of the tactics that are admitted and survive."""
+        """Returns the µs per call of each tactic that is admitted and survives."""
         admitted = [tactic for tactic in dict.fromkeys(tactics) if self.admits(tactic)]
         return self._race(admitted, seconds, both_sums) if admitted else {}
 

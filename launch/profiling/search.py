@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cute_kernels.specs.tile import Tile
-from launch.planning.tactic import Tactic
+from launch.problem.tactic import Tactic
 from launch.profiling.referee import Referee
 
 _SHORT_RACE, _LONG_RACE = 0.1, 0.3  # seconds
@@ -22,11 +22,15 @@ class Winner(NamedTuple):
     model_us: float | None  # of the cost model's own pick, if that works
 
 
-def _working_pair(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile]) -> Tactic | None:
-    """Each attempt changes both tiles, since either may be what failed."""
+def _working_pair(
+    referee: Referee, gemm1_tiles: Sequence[Tile], gemm2_tiles: Sequence[Tile]
+) -> Tactic | None:
+    """Returns any tactic that works, or None. Each attempt changes both tiles, as either may have failed."""
     for shift in range(2):
-        for i in range(max(len(firsts), len(seconds))):
-            tactic = Tactic(gemm1=firsts[i % len(firsts)], gemm2=seconds[(i + shift) % len(seconds)])
+        for i in range(max(len(gemm1_tiles), len(gemm2_tiles))):
+            tactic = Tactic(
+                gemm1=gemm1_tiles[i % len(gemm1_tiles)], gemm2=gemm2_tiles[(i + shift) % len(gemm2_tiles)]
+            )
             if referee.race([tactic], 0):
                 return tactic
     return None
@@ -37,7 +41,10 @@ def _seconds(referee: Referee) -> float:
 
 
 def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) -> list[Tactic]:
-    """GEMM2's tile also serves `deterministic=False`, where tiles that tie otherwise may not."""
+    """Returns the two fastest tactics that differ from `base` in one GEMM's tile.
+
+    GEMM2's tile also serves `deterministic=False`, so it is timed in both ways of summing.
+    """
     changes: list[dict[str, Any]] = [{gemm: tile} for tile in tiles]
     times = referee.race(
         [replace(base, **change) for change in changes], _seconds(referee), both_sums=gemm == "gemm2"
@@ -45,18 +52,23 @@ def _best_two(referee: Referee, base: Tactic, gemm: str, tiles: Sequence[Tile]) 
     return sorted(times, key=times.__getitem__)[:2] or [base]
 
 
-def search(referee: Referee, firsts: Sequence[Tile], seconds: Sequence[Tile], decode: bool | None) -> Winner:
-    """`firsts` and `seconds` are the candidates of each GEMM, the most promising first.
+def search(
+    referee: Referee, gemm1_tiles: Sequence[Tile], gemm2_tiles: Sequence[Tile], decode: bool | None
+) -> Winner:
+    """Returns the fastest tactic. The candidates of each GEMM come with the most promising first.
 
     `decode` is whether the cost model prefers the decode kernels, or None if they cannot run.
     """
-    times, predicted = dict[Tactic, float](), Tactic(gemm1=firsts[0], gemm2=seconds[0], decode=bool(decode))
-    if start := _working_pair(referee, firsts, seconds):
+    times, predicted = (
+        dict[Tactic, float](),
+        Tactic(gemm1=gemm1_tiles[0], gemm2=gemm2_tiles[0], decode=bool(decode)),
+    )
+    if start := _working_pair(referee, gemm1_tiles, gemm2_tiles):
         # GEMM1 may go twice: with few tokens, its best tile depends on what GEMM2 can overlap with it.
-        by_gemm1 = _best_two(referee, start, "gemm1", firsts)
-        by_gemm2 = _best_two(referee, by_gemm1[0], "gemm2", seconds)
+        by_gemm1 = _best_two(referee, start, "gemm1", gemm1_tiles)
+        by_gemm2 = _best_two(referee, by_gemm1[0], "gemm2", gemm2_tiles)
         if by_gemm2[0].gemm2 != start.gemm2:
-            by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", firsts)
+            by_gemm1 = _best_two(referee, by_gemm2[0], "gemm1", gemm1_tiles)
         finalists = [replace(first, gemm2=second.gemm2) for first in by_gemm1 for second in by_gemm2]
         if decode is not None:
             finalists.append(replace(finalists[0], decode=True))

@@ -1,4 +1,4 @@
-"""GPU time of calls replayed in CUDA graphs, and the GPU's own limits."""
+"""Times calls that are replayed in CUDA graphs, and measures the GPU's own limits."""
 
 import datetime
 import functools
@@ -52,7 +52,7 @@ def samples(
 
 
 def environment() -> dict[str, str]:
-    """What a table records beside a time."""
+    """Returns what a table records beside a time."""
     return {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
 
 
@@ -62,7 +62,7 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(dtype: str, quantized: bool) -> Ceilings:
-    """The rate of a streaming read of 2 GiB, and the sustained rate of a large cuBLAS product.
+    """Returns the rate of a streaming read of 2 GiB, and the sustained rate of a large cuBLAS product.
 
     FP8's rate also stands for INT8's, which the data sheet gives as equal.
     """

@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from launch import reference
-from launch.layer import fused_experts, workspace_size
-from launch.planning.tactic import Tactic
+from launch.api.layer import fused_experts
+from launch.api.queries import workspace_size
+from launch.problem.tactic import Tactic
 from launch.profiling import contention, timer
+from launch.profiling.models import Model
 from launch.profiling.workload import Demand, Workload
-from launch.tuning.models import Model
-
-_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3}  # of each row, relative to the reference
-_QUANT_TOLERANCE = 6e-2  # a value of h that is near a tie may take the next code
 
 
 @functools.lru_cache(maxsize=1)
 def _case(model: Model, tokens: int) -> tuple[Workload, Tensor]:
     torch.cuda.empty_cache()  # of the last graphs' pools, which a capture could not free
     workload = Workload(model, tokens, skews=(True, False))
-    x, *rest = workload.batches[0]
-    return workload, reference.fused_experts(x if model.quant else x.float(), *rest).float()  # type: ignore[arg-type]
+    x, ids, weights, experts = workload.batches[0]
+    exact_x = x if model.shape.operands.input.is_quantized else x.float()  # h's codes depend on its type
+    return workload, reference.fused_experts(exact_x, ids, weights, experts).float()
 
 
 def use_device(index: int) -> None:
@@ -30,7 +29,7 @@ def use_device(index: int) -> None:
 
 
 def ceilings(model: Model) -> timer.Ceilings:
-    return timer.measure_ceilings(model.dtype, model.quant is not None)
+    return timer.measure_ceilings(model.dtype, model.shape.operands.input.is_quantized)
 
 
 def bandwidth_share() -> float:
@@ -46,7 +45,7 @@ def is_right(model: Model, tokens: int, tactic: Tactic) -> bool:
 
 
 def _agrees(model: Model, tokens: int, tactic: Tactic, deterministic: bool) -> bool:
-    """Output and scratch start as NaN, so that an earlier tactic's results cannot stand in."""
+    """Returns whether a tactic is right. Output and scratch start as NaN, so nothing stale can pass."""
     workload, expected = _case(model, tokens)
     batch = workload.batches[0]
     size = workspace_size(tokens, batch.experts, model.top_k)
@@ -54,7 +53,7 @@ def _agrees(model: Model, tokens: int, tactic: Tactic, deterministic: bool) -> b
     out = torch.full_like(batch.x, torch.nan)
     fused_experts(*batch, out=out, workspace=workspace, tactic=tactic, deterministic=deterministic)
     errors, norms = (out - expected).norm(dim=1), expected.norm(dim=1)
-    tolerance = _QUANT_TOLERANCE if model.quant else _TOLERANCE[out.dtype]
+    tolerance = model.shape.format.tolerance(out.dtype, model.input_quant)
     return bool((errors <= tolerance * (norms + norms.mean()) / 2).all())
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from launch.experts import Experts
+from launch.api.experts import Experts
+from launch.profiling.models import Model
 from launch.profiling.timer import Call, Ceilings
 from launch.tuning.load import popularity
-from launch.tuning.models import Model
 
 _COLD_BYTES = 256 * 2**20  # read between two reads of the same weights: several times any L2
 _GRAPH_BYTES = 2**31  # of weights in one graph, so that its launch is a negligible part of its time
@@ -43,7 +43,7 @@ def _weight_sets(model: Model, device: str) -> list[Experts]:
 
 
 def _draw_ids(model: Model, tokens: int, skewed: bool, device: str) -> Tensor:
-    """Distinct experts for each token, drawn in proportion to their popularity."""
+    """Returns distinct experts for each token, drawn in proportion to their popularity."""
     odds = torch.tensor(popularity(model.experts) if skewed else [1.0] * model.experts, device=device)
     if model.ep == 1:
         odds = odds[torch.randperm(model.experts, device=device)]
@@ -57,7 +57,7 @@ def _draw_ids(model: Model, tokens: int, skewed: bool, device: str) -> Tensor:
 
 class Workload:
     def __init__(self, model: Model, tokens: int, skews: Sequence[bool], device: str = "cuda") -> None:
-        """`skews` says of each batch in turn whether its routing is skewed, or uniform."""
+        """Draws the batches. `skews` says of each in turn whether its routing is skewed, or uniform."""
         torch.manual_seed(tokens)
         sets = _weight_sets(model, device)
         local, expert_elements = len(sets[0].w2), sets[0].w13[0].numel() + sets[0].w2[0].numel()
@@ -83,5 +83,5 @@ class Workload:
         )
 
     def calls(self, layer: Callable[..., object], **options: object) -> list[Call]:
-        """`layer` takes the arguments of `fused_experts`."""
+        """Returns a call of `layer`, which takes the arguments of `fused_experts`, for each batch."""
         return [functools.partial(layer, *batch, **options) for batch in self.batches]

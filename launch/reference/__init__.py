@@ -1,7 +1,7 @@
 """The specification: the library's functions in plain PyTorch, on any device.
 
 It computes in fp32, or in float64 if x, h or the logits are float64, and rounds only its results.
-With 8-bit weights it also rounds h to x's type, and quantises x and h as the kernels do.
+Where the kernels quantise x and h, it also rounds h to x's type, and quantises both as they do.
 It synchronises with the host, and the library never calls it in place of a kernel.
 """
 

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from cute_kernels.specs.comm import QUANTS
-from launch.norm import ExpertOutputs, Norm, Normed
-from launch.planning.formats import FORMATS
-from launch.planning.operand import expect_choice, operands_of
-from launch.reference.formats import e4m3, encode, over, peaks
+from cute_kernels.specs.formats import ActivationFormat
+from launch.api.norm import ExpertOutputs, Norm, Normed
+from launch.arguments.checks import expect_choice
+from launch.arguments.operands import operands_of
+from launch.reference.formats import e4m3, over, peaks, quantize_rows
 from launch.reference.layer import _widen
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -35,7 +36,7 @@ def _rms_norm(x: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
 
 
 def allreduce(inputs: Sequence[Tensor | ExpertOutputs], norm: Norm | None = None) -> Tensor | Normed:
-    """What every rank gets, from all ranks' inputs. Each input, and their sum, is rounded as on the wire."""
+    """Returns what every rank gets from all ranks' inputs. Those and their sum are rounded as on the wire."""
     terms = [_contribution(x) for x in inputs]
     dtype = terms[0].dtype
     total = sum(map(_widen, terms), _widen(terms[0]).new_zeros(())).to(dtype)
@@ -57,7 +58,7 @@ def allreduce(inputs: Sequence[Tensor | ExpertOutputs], norm: Norm | None = None
 
 
 def _e2m1(x: Tensor) -> Tensor:
-    """The nearest code, or the even one of two. Past 6 it saturates."""
+    """Returns the nearest code, or the even one of two. Past 6 it saturates."""
     size, code = x.abs(), torch.zeros_like(x, dtype=torch.uint8)
     for upper in range(1, len(_E2M1)):
         midpoint = (_E2M1[upper - 1] + _E2M1[upper]) / 2
@@ -73,11 +74,11 @@ def _swizzle(scales: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, quant: str, quant_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """The codes and scales of `[T, H]` values, in one of `Norm`'s formats."""
+    """Returns the codes and scales of `[T, H]` values, in one of `Norm`'s formats."""
     expect_choice("quant", quant, QUANTS)
     x = x.float()
     if quant in ("fp8_token", "fp8_block"):
-        return encode(x, FORMATS["fp8_block" if quant == "fp8_block" else "fp8_channel"], None)
+        return quantize_rows(x, ActivationFormat("e4m3", "block" if quant == "fp8_block" else "token"))
     if quant_scale is None:
         raise ValueError(f"quant={quant!r} needs quant_scale")
     if quant == "fp8_static":

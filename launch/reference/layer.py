@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from cute_kernels.specs.routing import LARGEST_LOGIT
-from launch.experts import Experts
-from launch.planning.weights import ExpertOptions
-from launch.quantized import Quantized
+from launch.api.experts import Experts
+from launch.api.quantized import Quantized
+from launch.api.router import Router
+from launch.api.steps import SortedRows
+from launch.problem.weights import ExpertOptions
 from launch.reference.formats import as_multiplied, matrix_of
-from launch.router import Router
-from launch.steps import SortedRows
 
 _SCORINGS = {
     "softmax": lambda z: z.softmax(-1),
@@ -160,7 +160,8 @@ def fused_experts(
     num_tokens: Tensor | None = None,
 ) -> Tensor:
     order = sort_by_expert(topk_ids, topk_weights, experts, num_tokens=num_tokens)
-    h = grouped_gemm1(x if experts.quant or isinstance(x, Quantized) else _widen(x), order, experts)
+    quantizes_h = experts._options.format.quantized_input(experts.input_quant) is not None
+    h = grouped_gemm1(x if quantizes_h or isinstance(x, Quantized) else _widen(x), order, experts)
     return _deliver(grouped_gemm2(_widen(h), order, experts, shared=shared), x.dtype, out)
 
 

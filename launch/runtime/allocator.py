@@ -3,11 +3,13 @@
 Torch's allocator keeps scratch apart between streams, and alive for as long as a graph is.
 """
 
+from typing import Any
+
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from cute_kernels.specs.base import round_up
-from launch.planning.plan import POOLS, Outputs
+from launch.arguments.names import COPIES, WORKSPACE, Outputs
 
 _COARSEST_STEP = 2**30
 
@@ -17,16 +19,20 @@ def _rounded(size: int) -> int:
     return round_up(size, min(_COARSEST_STEP, 1 << (size - 1).bit_length()))
 
 
+def _allocation(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    if name in (WORKSPACE, COPIES):
+        shape = (_rounded(*shape),)
+    strides = (1,) if len(shape) == 1 else (max(1, shape[1]), 1)
+    return name, tuple(shape), strides, dtype
+
+
 class Allocator:
+    """Makes the same vectors and matrices for every call of one plan."""
+
     def __init__(self, wanted: Outputs, device: torch.device) -> None:
-        self._device, self._gpu = device, device.index if device.type == "cuda" else None
-        wanted = wanted | {
-            pool: ((_rounded(*wanted[pool][0]),), torch.uint8) for pool in POOLS & wanted.keys()
-        }
-        self._wanted = [
-            (name, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
-            for name, (shape, dtype) in wanted.items()
-        ]
+        self._device = device
+        self._gpu = device.index if device.type == "cuda" else None
+        self._wanted = [_allocation(name, *form) for name, form in wanted.items()]
 
     def add_to(self, tensors: dict[str, torch.Tensor], addresses: dict[str, int]) -> None:
         is_current = self._gpu is not None and self._gpu == torch._C._cuda_getDevice()

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from cute_kernels.specs.base import KernelSpec, param_codes
 from launch.planning.plan import BoxLayout
-from launch.planning.tactic import Gpu
+from launch.problem.gpu import Gpu
 from launch.runtime import compiler
 from launch.runtime.cache import Binary
 from launch.runtime.frame import TENSOR_MAP_BYTES
@@ -28,7 +28,7 @@ _LARGE_TENSOR_BIT = 85  # of a tensor map
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value of a driver call, if it has one."""
+    """Returns the value of a driver call, if it has one, or raises its error."""
     if result[0]:
         raise RuntimeError(f"the CUDA driver reported {result[0].name}")
     return result[-1]
@@ -66,11 +66,12 @@ class Device:
         checked(cu.cuInit(0))
         self._handle = checked(cu.cuDeviceGet(index))
         self.context = checked(cu.cuDevicePrimaryCtxRetain(self._handle))
+        self.context_address = int(self.context)
         self._functions: dict[KernelSpec, Any] = {}
         self._loading = threading.Lock()  # so that threads do not each load the same kernel
 
     def is_current(self) -> bool:
-        """Whether the thread's context is on this GPU: the primary one, or a green context."""
+        """Returns whether the thread's context is on this GPU: the primary one, or a green context."""
         error, handle = cu.cuCtxGetDevice()
         return not error and int(handle) == int(self._handle)
 
@@ -115,7 +116,7 @@ def _load(spec: KernelSpec, binary: Binary) -> Any:
     module = checked(cu.cuModuleLoadData(binary.cubin))
     function = checked(cu.cuModuleGetFunction(module, binary.symbol.encode()))
     attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cu.cuFuncSetAttribute(function, attribute, spec.shared_bytes))
+    checked(cu.cuFuncSetAttribute(function, attribute, spec.smem_bytes))
 
     expected = [TENSOR_MAP_BYTES] * spec.tensor_maps + [struct.calcsize(c) for c in param_codes(spec.params)]
     answers = [cu.cuFuncGetParamInfo(function, i) for i in range(len(expected))]

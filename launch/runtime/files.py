@@ -14,7 +14,7 @@ def user_folder(xdg_variable: str, default: str) -> Path | None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, and never a part of either."""
+    """Writes so that a reader sees the old file or the new one, and never a part of either."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -23,7 +23,7 @@ class WorkerError(RuntimeError):
 
 
 class Worker:
-    """Starts at its first call, and again after any failure, which may have left it unusable."""
+    """A process that starts at its first call, and again after any failure, which may have spoilt it."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = dict(environment or {})

@@ -1,1 +1,1 @@
-"""Which tactic a call uses: the tactic space, the cost model and the measured tables."""
+"""The choices that rest on measurement: the space of tiles, the cost model, and the tables."""

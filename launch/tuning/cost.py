@@ -11,20 +11,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.decode import GROUP_ROWS, LONGEST_ROW
-from cute_kernels.specs.gemm import GemmSpec
-from cute_kernels.specs.product import Activation
+from cute_kernels.specs.decode import LONGEST_ROW, TILE_ROWS
+from cute_kernels.specs.gemm.spec import GemmSpec
+from cute_kernels.specs.matmul import Activation
 from cute_kernels.specs.tile import MMA_ROWS, Tile
-from launch.planning.decode import can_decode
-from launch.planning.tactic import Gpu, LayerShape
+from launch.formats import DENSE
+from launch.problem.gpu import Gpu
+from launch.problem.shape import LayerShape
+from launch.scheduling.tiled import spans_scale_blocks
+from launch.scheduling.tiles import resolve_tile
 from launch.tuning.load import popularity
 
 _LOAD_CLASSES = 16
+_DECODE_SLOWDOWN, _QUANTIZED_DECODE_SLOWDOWN = 1.02, 1.08  # of their streaming, beside the tiled GEMMs'
 _DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
 
 
 class Constants(NamedTuple):
-    """Times are in cycles of an SM. These are effective values, and no data sheet's."""
+    """The model's constants, with times in cycles of an SM. They are fitted, and no data sheet's."""
 
     memory_rate: float = 3600.0  # bytes a cycle, for the whole GPU
     feed_rate: float = 100.0  # bytes a cycle into one SM
@@ -32,13 +36,13 @@ class Constants(NamedTuple):
     latency: float = 45.0  # of a load
     step_overhead: float = 4.3  # of a stage, for one warpgroup
     tile_overhead: float = 210.0
-    epilogue_rate: float = 9.1  # sums a cycle, for one warpgroup
+    epilogue_rate: float = 9.1  # accumulators a cycle, for one warpgroup
     sharpness: float = 2.8  # of the switch between two limits; infinity would be `max`
     tail: float = 0.44  # of a tile, lost at the end
-    promotion: float = 1.5  # for each token, to add up 64 channels of FP8's partial sums
+    promotion: float = 1.5  # for each token, to add up 64 channels of partial accumulators
     tokenwise_step: float = 33.0  # of a stage, for one warpgroup
     tokenwise_rate: float = 31.0  # its epilogue's
-    lone_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
+    single_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
 
 
 _BLACKWELL = Constants(memory_rate=6000.0)
@@ -46,7 +50,7 @@ CONSTANTS = {"sm_90a": Constants(), "sm_100a": _BLACKWELL, "sm_103a": _BLACKWELL
 
 
 def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]:
-    """Rows of an expert that is hit, and how many local experts are expected to have that many."""
+    """Yields the rows of an expert that is hit, and how many local experts are expected to have as many."""
     classes = min(_LOAD_CLASSES, shape.experts)
     for relative in popularity(classes):
         chance = min(1.0, relative * shape.top_k / shape.experts)
@@ -57,62 +61,69 @@ def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]
 
 
 def _stage_cycles(spec: GemmSpec, width: float, c: Constants) -> tuple[float, float]:
-    """Of the tensor cores or their reads of shared memory, and of what one warpgroup does in turn."""
-    count = spec.tile.channels / MMA_ROWS * spec.tile.depth / 16
-    promotion = c.promotion * width * spec.mmas * spec.slices * spec.promotes
-    if spec.in_tensor_memory:  # twice Hopper's rate, and one read of the tokens serves twice the channels
+    """Returns a stage's cycles in the tensor cores, and those of the work that one warpgroup does in turn."""
+    tile = spec.tile
+    count = tile.channels / MMA_ROWS * tile.depth / 16
+    promotion = c.promotion * width * spec.mmas * spec.slices if spec.promotes else 0.0
+    if (
+        spec.mainloop.in_tensor_memory
+    ):  # twice Hopper's rate, and one read of the tokens serves twice the channels
         return count * max(width / 4, 16 + width / 8), promotion
-    if spec.tile.mainloop == "mma":  # every warp reads all the tokens, and FP8 is widened first
-        mma = count * (16 + width / spec.mmas + width / 4) * (2 if spec.operand_dtype == "e4m3" else 1)
-        return mma, c.lone_warp * mma / spec.sharers + promotion
+    if spec.tile.mainloop == "mma":  # each warp reads all tokens, and widened weights make twice the MMAs
+        is_widened = spec.input.element == "e4m3" or spec.weight_only
+        mma = count * (16 + width / spec.mmas + width / 4) * (2 if is_widened else 1)
+        return mma, c.single_warp * mma / tile.warpgroups_per_tile + promotion
     mma = count * max(width / 2, 16 + width / 4)
-    return mma, c.tokenwise_step if spec.tokenwise else mma / spec.sharers / (2 - spec.promotes) + promotion
+    if spec.orientation.tokens_are_m:
+        return mma, c.tokenwise_step
+    return mma, mma / tile.warpgroups_per_tile / (1 if spec.promotes else 2) + promotion
 
 
 def estimate(gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int, spec: GemmSpec) -> float:
-    """Cycles of a GEMM whose experts have `channels` rows of `depth` 16-bit words."""
+    """Returns the cycles of a GEMM whose experts have `channels` rows of `depth` 16-bit words."""
     tile, c = spec.tile, CONSTANTS[gpu.arch]
 
     def slower(*times: float) -> float:
         return sum(time**c.sharpness for time in times) ** (1 / c.sharpness)
 
     steps, column_blocks = ceil_div(depth, tile.depth), ceil_div(channels, tile.channels)
-    overlaps = tile.schedule == "pingpong" or (spec.in_tensor_memory and not spec.promotes)
+    overlaps = tile.schedule == "pingpong" or (spec.mainloop.in_tensor_memory and not spec.promotes)
     tiles = shared_time = own_time = traffic = 0.0
     for rows, experts in loads:
         token_tiles = ceil_div(rows, tile.tokens)
-        width = round_up(rows, spec.token_step) / token_tiles
+        width = round_up(rows, spec.orientation.token_step) / token_tiles
         mma, serial = _stage_cycles(spec, width, c)
-        fed = 2 * tile.depth * (tile.channels + rows / token_tiles * (c.gather_cost if spec.gather else 1))
+        token_cost = spec.input_ratio * (c.gather_cost if spec.gather else 1)
+        fed = 2 * tile.depth * (tile.channels + rows / token_tiles * token_cost)
         step = slower(mma, fed / c.feed_rate)
-        mainloop = steps * slower(step, c.latency / (spec.stages - 1), c.step_overhead + serial)
-        epilogue = c.tile_overhead + width * tile.channels / spec.sharers / (
-            c.tokenwise_rate if spec.tokenwise else c.epilogue_rate
+        mainloop = steps * slower(step, c.latency / (spec.smem.stages - 1), c.step_overhead + serial)
+        epilogue = c.tile_overhead + width * tile.channels / tile.warpgroups_per_tile / (
+            c.tokenwise_rate if spec.orientation.tokens_are_m else c.epilogue_rate
         )
         count = experts * token_tiles * column_blocks
         tiles += count
         shared_time += count * steps * step  # what two blocks on one SM cannot overlap
         own_time += count * (slower(mainloop, epilogue) if overlaps else mainloop + epilogue)
-        traffic += 2 * experts * (channels * depth + rows * (depth + channels))
+        traffic += 2 * experts * (channels * depth + rows * (depth * spec.input_ratio + channels))
 
     # Blocks that can share an SM do, even while other SMs have none: those were busy at the launch.
     share = tiles / (gpu.sms * tile.blocks_per_sm)
     waves = slower(1.0, share + c.tail * min(1.0, share) ** c.sharpness)
     busiest = waves * max(own_time, shared_time * tile.blocks_per_sm) / tiles
     time = slower(busiest, traffic / c.memory_rate)
-    if spec.gather and spec.block_scaled and not spec.spans_blocks:  # h is quantised apart
+    if spec.gather and spec.input.by_block and not spans_scale_blocks(tile, spec.gated):  # h's own launch
         time += 2 * channels * sum(rows * experts for rows, experts in loads) / c.memory_rate
     return time
 
 
 def prefers_decode(shape: LayerShape, tokens: int) -> bool:
-    """The decode kernels start sooner, but stream a little slower, and read a crowded expert again."""
-    if not can_decode(shape, tokens):
+    """Returns whether the decode kernels' earlier start outweighs reading crowded experts again."""
+    if not shape.can_decode(tokens):
         return False
-    group_rows, loads = min(GROUP_ROWS, LONGEST_ROW // shape.row_bytes), list(_expert_loads(shape, tokens))
+    tile_rows, loads = min(TILE_ROWS, LONGEST_ROW // shape.row_bytes), list(_expert_loads(shape, tokens))
     hit = sum(experts for _, experts in loads)
-    reads = sum(experts * ceil_div(rows, group_rows) for rows, experts in loads)
-    lost = (1.08 if shape.format else 1.02) * reads - hit
+    reads = sum(experts * ceil_div(rows, tile_rows) for rows, experts in loads)
+    lost = (_DECODE_SLOWDOWN if shape.format is DENSE else _QUANTIZED_DECODE_SLOWDOWN) * reads - hit
     return tokens == 1 or lost * shape.expert_bytes < _DECODE_LEAD
 
 
@@ -120,18 +131,21 @@ def prefers_decode(shape: LayerShape, tokens: int) -> bool:
 def rank_tiles(
     gpu: Gpu, shape: LayerShape, tokens: int, tiles: tuple[Tile, ...]
 ) -> tuple[list[Tile], list[Tile]]:
-    """The tiles, fastest first, for GEMM1 and for GEMM2."""
+    """Returns the tiles, fastest first, for GEMM1 and for GEMM2."""
     loads, mean = list(_expert_loads(shape, tokens)), tokens * shape.top_k / shape.experts
 
     def misfit(tile: Tile) -> bool:
-        """Far too narrow or too wide for the load. The estimate was not fitted there."""
+        """Returns whether a tile is so narrow or so wide for the load that the estimate does not hold."""
         return not min(80, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
-        quant, depth = (shape.format.quant(), depth // 2) if shape.format else (None, depth)
+        operands = shape.operands
+        depth = depth * operands.weights.bits // 16
         activation = Activation(shape.activation, "first" if shape.gated else None, False) if gather else None
-        base = functools.partial(GemmSpec, gather=gather, activation=activation, quant=quant)
-        specs = {tile: base(tile=gpu.resolve(tile), dtype="bfloat16", expert_capacity=256) for tile in tiles}
+        base = functools.partial(
+            GemmSpec, **operands._asdict(), out_dtype="bfloat16", gather=gather, activation=activation
+        )
+        specs = {tile: base(tile=resolve_tile(gpu, tile, operands), expert_capacity=256) for tile in tiles}
         return sorted(
             tiles, key=lambda tile: (misfit(tile), estimate(gpu, loads, channels, depth, specs[tile]))
         )

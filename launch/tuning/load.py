@@ -4,7 +4,7 @@ import math
 
 
 def popularity(experts: int) -> list[float]:
-    """Each expert's load relative to the mean, ascending.
+    """Returns each expert's load relative to the mean, in ascending order.
 
     These are the quantiles of a Weibull distribution with a coefficient of variation of 0.7. As in
     trained models, the hottest expert takes 2 to 4 times the mean and the coldest almost nothing.

@@ -1,11 +1,14 @@
 """The tiles worth considering, and the token counts at which they are compared."""
 
 import bisect
+import functools
 import sys
 from collections.abc import Collection
 
 from cute_kernels.specs.tile import Tile
-from launch.planning.tactic import LayerShape
+from launch.problem.gpu import Gpu
+from launch.problem.shape import LayerShape
+from launch.scheduling.tiles import default_mainloop, refusal
 
 BUCKETS = tuple(2**power for power in range(15))
 _OVERREACH = 1.25  # a bucket also serves counts up to this many times its own, if no larger one does
@@ -57,7 +60,7 @@ PORTABLE_TILES = (
     Tile(tokens=128, channels=256, schedule="cooperative"),
     Tile(tokens=160, channels=256, schedule="cooperative"),
 )
-PORTABLE_FP8_TILES = (
+PORTABLE_FP8_TILES = (  # and for weight-only experts, whose fragments take as many registers
     Tile(tokens=16, channels=64, depth=128),
     Tile(tokens=16, channels=128, depth=128),
     *(Tile(tokens=tokens, channels=256, schedule="cooperative") for tokens in (16, 48, 80)),
@@ -75,11 +78,23 @@ TCGEN05_TILES = (
 
 
 def tiles_for(shape: LayerShape, mainloop: str) -> tuple[Tile, ...]:
-    """For a GPU's default mainloop, which they leave unnamed."""
-    fp8 = shape.format is not None and shape.format.codes == "e4m3"
+    """Returns the candidates of "wgmma" or "mma". They leave their mainloop unnamed."""
+    operands = shape.operands
     if mainloop == "mma":
-        return PORTABLE_FP8_TILES if fp8 else PORTABLE_TILES
-    return FP8_TILES if fp8 else TILES
+        is_widened = operands.input.element == "e4m3" or operands.weight_only
+        return PORTABLE_FP8_TILES if is_widened else PORTABLE_TILES
+    return FP8_TILES if operands.input.element == "e4m3" else TILES
+
+
+def default_tiles(gpu: Gpu, shape: LayerShape) -> tuple[Tile, ...]:
+    """Returns the tiles that the cost model picks from."""
+    return tiles_for(shape, default_mainloop(gpu, shape.operands))
+
+
+@functools.cache
+def unproven_tiles(gpu: Gpu, shape: LayerShape) -> tuple[Tile, ...]:
+    """Returns the tiles that are used only once the profiler has checked them on the GPU."""
+    return tuple(tile for tile in TCGEN05_TILES if refusal(gpu, tile, shape.operands) is None)
 
 
 def bucket_of(tokens: int) -> int:
@@ -87,7 +102,7 @@ def bucket_of(tokens: int) -> int:
     return BUCKETS[min(bisect.bisect_left(BUCKETS, tokens), len(BUCKETS) - 1)]
 
 
-def reach(bucket: int) -> range:
+def _reach(bucket: int) -> range:
     """Returns the token counts that are near enough for a tactic measured at the bucket to serve them."""
     is_saturated = bucket >= BUCKETS[-1]  # more tokens only make more waves of the same tiles
     return range(bucket // 2 + 1, sys.maxsize if is_saturated else int(_OVERREACH * bucket) + 1)
@@ -95,5 +110,12 @@ def reach(bucket: int) -> range:
 
 def nearby_bucket(tokens: int, buckets: Collection[int]) -> int | None:
     """Returns the smallest bucket in reach that holds the tokens, or else the largest in reach, or None."""
-    near = [bucket for bucket in buckets if max(1, tokens) in reach(bucket)]
-    return min((bucket for bucket in near if bucket >= tokens), default=max(near, default=None))
+    ascending, tokens = sorted(buckets), max(1, tokens)
+    above = bisect.bisect_left(ascending, tokens)
+    neighbours = reversed(ascending[max(0, above - 1) : above + 1])
+    return next((bucket for bucket in neighbours if tokens in _reach(bucket)), None)
+
+
+def reach_ends(buckets: Collection[int]) -> set[int]:
+    """Returns every token count after which `nearby_bucket` may give another bucket."""
+    return {end for n in buckets for end in (_reach(n).start - 1, n, _reach(n).stop - 1)}

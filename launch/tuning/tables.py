@@ -1,4 +1,4 @@
-"""Measured tactics, as JSON files. docs/tuning.md describes the format."""
+"""Reads and writes measured tactics as JSON files. docs/tuning.md describes the format."""
 
 import dataclasses
 import itertools
@@ -13,10 +13,14 @@ from typing import Any, NamedTuple, get_type_hints
 
 from filelock import FileLock
 
-from cute_kernels.specs.tile import MAINLOOPS, Tile
-from launch.planning.operand import expect_integer
-from launch.planning.tactic import AllreduceShape, AllreduceTactic, Gpu, LayerShape, Tactic
+from cute_kernels.specs.gemm.traits import ARCHITECTURES
+from cute_kernels.specs.tile import Tile
+from launch.arguments.checks import expect_integer
+from launch.problem.gpu import Gpu
+from launch.problem.shape import AllreduceShape, LayerShape
+from launch.problem.tactic import AllreduceTactic, Tactic
 from launch.runtime.files import user_folder, write_atomically
+from launch.scheduling.tiles import resolve_tile
 
 FORMAT = 1
 VARIABLE = "CUTE_MOE_PROFILES"
@@ -30,7 +34,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One bucket's winner."""
+    """The tactic that won one bucket."""
 
     tactic: Any  # a `Tactic` for a layer, and an `AllreduceTactic` for an allreduce
     measured: Mapping[str, Any]  # the time, and what it was taken with; lookup ignores it
@@ -91,19 +95,30 @@ def _is_file(location: Path) -> bool:
 
 
 def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
+    """Returns a part of a table's key. A field that a table predates takes its default."""
     record = kind(**fields)
-    for name, expected in get_type_hints(kind).items():
-        if type(fields[name]) is not expected:
-            raise TypeError(f"{name} is {fields[name]!r}, not of type {expected.__name__}")
+    for value, (name, expected) in zip(record, get_type_hints(kind).items(), strict=True):
+        if type(value) is not expected:
+            raise TypeError(f"{name} is {value!r}, not of type {expected.__name__}")
     return record
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """Returns a part of a key without the fields at their defaults, so that older releases can read it."""
+    defaults = record._field_defaults
+    return {
+        name: value
+        for name, value in record._asdict().items()
+        if name not in defaults or value != defaults[name]
+    }
 
 
 def _tactic(key: Key, fields: Mapping[str, Any]) -> Tactic | AllreduceTactic:
     if isinstance(key.shape, AllreduceShape):
         return AllreduceTactic(**fields)
     tiles = {gemm: Tile(**fields[gemm]) for gemm in ["gemm1", "gemm2"]}
-    for tile in tiles.values() if key.gpu.arch in MAINLOOPS else []:
-        key.gpu.check_tile(tile, key.shape.format)
+    for tile in tiles.values() if key.gpu.arch in ARCHITECTURES else []:
+        resolve_tile(key.gpu, tile, key.shape.operands)
     return Tactic(**{**fields, **tiles})
 
 
@@ -136,7 +151,7 @@ def read(path: Path) -> Tables:
 
 
 def read_all() -> dict[Key, dict[int, tuple[Entry, Path]]]:
-    """Every bucket in every location, with its file. Of two entries, the more trusted is kept."""
+    """Returns every bucket in every location, with its file. Of two entries, the more trusted is kept."""
     found: dict[Key, dict[int, tuple[Entry, Path]]] = {}
     for location in locations():
         for path in filter(
@@ -158,8 +173,8 @@ def _render(tables: Tables) -> str:
         "format": FORMAT,
         "tables": [
             {
-                "gpu": key.gpu._asdict(),
-                "layer" if isinstance(key.shape, LayerShape) else "allreduce": key.shape._asdict(),
+                "gpu": _fields(key.gpu),
+                "layer" if isinstance(key.shape, LayerShape) else "allreduce": _fields(key.shape),
                 "buckets": [{"tokens": n, **dataclasses.asdict(buckets[n])} for n in sorted(buckets)],
             }
             for key, buckets in sorted(tables.items(), key=lambda item: repr(item[0]))
@@ -171,13 +186,15 @@ def _render(tables: Tables) -> str:
 
 
 def path_for(key: Key, location: Path) -> Path:
-    """`location` is a folder, or a `.json` file that can hold any number of tables."""
+    """Returns a table's file. `location` is a folder, or a `.json` file that can hold many tables."""
     if _is_file(location):
         return location
     gpu, layer = re.sub(r"[^a-z0-9]+", "-", key.gpu.name.lower()).removeprefix("nvidia-"), key.shape
     if isinstance(layer, AllreduceShape):
         return location / f"{gpu}_allreduce_w{layer.world}_h{layer.hidden}.json"
-    experts = f"{layer.local_experts}of" * (layer.local_experts != layer.experts) + str(layer.experts)
+    experts = (
+        layer.experts if layer.local_experts == layer.experts else f"{layer.local_experts}of{layer.experts}"
+    )
     return (
         location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"
     )

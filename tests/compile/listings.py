@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cute_kernels.specs.base import param_codes
-from cute_kernels.specs.gemm import SM_SHARED_BYTES
+from cute_kernels.specs.base import SM_SMEM_BYTES, param_codes
 from launch.runtime import compiler
 from tests.compile.sass import disassemble
 
@@ -26,8 +25,8 @@ def checked_opcodes(spec, listing):
     assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
     assert not listing.has_odd_descriptor
     assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
-    assert spec.blocks_per_sm * (spec.shared_bytes + 1024) <= SM_SHARED_BYTES
+    assert spec.blocks_per_sm * (spec.smem_bytes + 1024) <= SM_SMEM_BYTES
     if listing.opcodes["USETMAXREG"]:  # it would wait for ever for registers that the block lacks
-        assert listing.registers == spec.first_registers
+        assert listing.registers == spec.warps.registers.initial
     assert listing.opcodes["ACQBULK"] > 0  # it waits for the launch before it
     return listing.opcodes

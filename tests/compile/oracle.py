@@ -8,9 +8,9 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
 from cute_kernels.build import build
-from cute_kernels.primitives.memory import DTYPES, shared_array
+from cute_kernels.primitives.memory import DTYPES, smem_array
 from cute_kernels.primitives.ptx import keep_parameters
-from cute_kernels.specs.base import Int, PortableSpec
+from cute_kernels.specs.base import Int, SimpleSpec
 
 FETCHED = {}  # by thread: the (row, column) in each of its registers
 
@@ -20,7 +20,7 @@ class Params(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spec(PortableSpec):
+class Spec(SimpleSpec):
     entry: ClassVar[str] = "tests.compile.oracle:kernel"
     params: ClassVar[type] = Params
 
@@ -42,7 +42,7 @@ def _operation(spec):
 
 def _slice(address, rows, dtype):
     swizzle = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.K_SW128, dtype).inner
-    pointer = cute.recast_ptr(shared_array(Int32(address), dtype, align=1024), swizzle, dtype)
+    pointer = cute.recast_ptr(smem_array(Int32(address), dtype, align=1024), swizzle, dtype)
     depth = 1024 // dtype.width
     return cute.make_tensor(pointer, cute.make_layout((rows, depth), stride=(depth, 1)))
 
@@ -53,20 +53,20 @@ def _multiply_and_fetch(spec):
     a = mma.make_fragment_A(own.partition_A(_slice(spec.addresses[0], 128, dtype)))
     b = mma.make_fragment_B(own.partition_B(_slice(spec.addresses[1], spec.width, dtype)))
     layout = mma.make_fragment_C(mma.partition_shape_C((128, spec.width))).layout
-    sums = cute.make_tensor(cute.make_ptr(sum_type, 0, cutlass.AddressSpace.tmem, assumed_align=16), layout)
+    acc = cute.make_tensor(cute.make_ptr(sum_type, 0, cutlass.AddressSpace.tmem, assumed_align=16), layout)
     for k in range(4):
-        cute.gemm(mma, sums, a[None, None, k], b[None, None, k], sums)
+        cute.gemm(mma, acc, a[None, None, k], b[None, None, k], acc)
 
     atom = cute.make_copy_atom(tcgen05.Ld16x256bOp(tcgen05.Repetition(spec.width // 8)), sum_type)
-    copy = tcgen05.make_tmem_copy(atom, sums[(None, None), 0, 0])
+    copy = tcgen05.make_tmem_copy(atom, acc[(None, None), 0, 0])
     for thread in range(128):
         places = copy.get_slice(thread).partition_D(cute.make_identity_tensor((128, spec.width)))
         FETCHED[thread] = [tuple(places[i]) for i in range(cute.size(places))]
 
 
 @cute.kernel
-def kernel(spec: cutlass.Constexpr[Spec], p: Params):
-    keep_parameters(p)
+def kernel(spec: cutlass.Constexpr[Spec], params: Params):
+    keep_parameters(params)
     _multiply_and_fetch(spec)
 
 

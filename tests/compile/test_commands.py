@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from launch import fused_moe
+from launch.ops.flow import dry_run
+from launch.problem.gpu import H100
 from launch.runtime import compiler
-from launch.runtime.dispatch import H100, dry_run
 from tests.host.support import MODEL, empty
 
 SIZES = ["--experts", "8", "--top-k", "2", "--hidden", "256", "--intermediate", "128"]

@@ -4,14 +4,16 @@ import dataclasses
 
 import pytest
 
-from cute_kernels.specs.base import ARCHITECTURES
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
-from cute_kernels.specs.decode import FirstSpec, SecondSpec
-from cute_kernels.specs.product import Activation, Quant
-from cute_kernels.specs.quantize import Coding, QuantizeSpec
+from cute_kernels.specs.decode import DecodeGemm1Spec, DecodeGemm2Spec
+from cute_kernels.specs.formats import ActivationFormat
+from cute_kernels.specs.gemm.traits import ARCHITECTURES
+from cute_kernels.specs.matmul import Activation
+from cute_kernels.specs.quantize import QuantizeSpec
 from cute_kernels.specs.routing import Choices, RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
 from tests.compile.listings import checked_opcodes, listings_of
+from tests.compile.specs import BLOCK_FP8, BY_BLOCK, FP8, INT8, SILU, STATIC, UE8M0_FP8, operands
 
 GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
 LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
@@ -19,34 +21,41 @@ GIVEN = Choices(256, 256, 8, "int32", "float32", None, None, None)
 ROUTED = dataclasses.replace(GIVEN, rule=GROUPED)
 DENSE = Source("dense", True, weights_dtype="float32", ids_dtype="int64", active_dtype="int32")
 NORM = NormRule("float32", True, "float32", True, "float32", "nvfp4_swizzled", True, True)
-BY_BLOCK, BLOCK_FP8 = Coding("e4m3", "block"), Quant("e4m3", "float32")
-SILU = Activation("silu", "first", clamped=False)
 
 
-def first(choices=GIVEN, dtype="bfloat16", activation=SILU, **options):
-    return FirstSpec(dtype=dtype, gather=True, activation=activation, choices=choices, **options)
+def gemm1(choices=GIVEN, dtype="bfloat16", activation=SILU, weights=None, weight_only=False, **options):
+    options |= operands(dtype, weights, weight_only)
+    return DecodeGemm1Spec(gather=True, activation=activation, choices=choices, **options)
 
 
-def second(top_k=8, dtype="bfloat16", sums=True, **options):
-    choices = dataclasses.replace(GIVEN, top_k=top_k)
-    return SecondSpec(dtype=dtype, weighting="after_bias", choices=choices, sums=sums, **options)
+def gemm2(top_k=8, dtype="bfloat16", weights=None, weight_only=False, **options):
+    options |= operands(dtype, weights, weight_only)
+    return DecodeGemm2Spec(weighting="after_bias", choices=dataclasses.replace(GIVEN, top_k=top_k), **options)
 
 
 DECODE = {
-    "decode h": first(),
-    "decode h from logits": first(ROUTED, "float16", bias_dtype="float32", weighting="before_bias"),
-    "decode h by blocks": first(quant=BLOCK_FP8, encodes=BY_BLOCK),
-    "decode h from codes": first(quant=Quant("e4m3", "ue8m0"), activation=Activation("gelu", None, False)),
-    "decode h in INT8": first(quant=Quant("int8", smooth=True), encodes=Coding("int8", "token")),
-    "decode h of one token": first(ROUTED, quant=BLOCK_FP8, encodes=BY_BLOCK, lone=True, roomy=True),
-    "decode y of one token": second(quant=BLOCK_FP8, encodes=BY_BLOCK, lone=True, roomy=True),
-    "decode y of one choice": second(1, quant=BLOCK_FP8, encodes=BY_BLOCK, lone=True, roomy=True),
-    "decode y": second(),
-    "decode y of one token in bf16": second(lone=True, roomy=True),
-    "decode y of 32": second(32, "float16", shared=True, bias_dtype="float16"),
-    "decode y by blocks": second(quant=BLOCK_FP8, encodes=BY_BLOCK),
-    "decode y of 1": second(1, quant=Quant("e4m3"), encodes=Coding("e4m3", "token")),
-    "decode rows": second(sums=False, quant=Quant("e4m3"), encodes=Coding("e4m3", "static")),
+    "decode h": gemm1(),
+    "decode h from logits": gemm1(ROUTED, "float16", bias_dtype="float32", weighting="before_bias"),
+    "decode h by blocks": gemm1(weights=BLOCK_FP8, quantizes_input=BY_BLOCK),
+    "decode h from codes": gemm1(weights=UE8M0_FP8, activation=Activation("gelu", None, False)),
+    "decode h in INT8": gemm1(
+        weights=INT8, smoothing=True, quantizes_input=ActivationFormat("int8", "token")
+    ),
+    "decode h of one token": gemm1(
+        ROUTED, weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3
+    ),
+    "decode y of one token": gemm2(weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3),
+    "decode y of one choice": gemm2(
+        1, weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3
+    ),
+    "decode y": gemm2(),
+    "decode y of one token in bf16": gemm2(single_token=True, slices=3),
+    "decode y of 32": gemm2(32, "float16", shared=True, bias_dtype="float16"),
+    "decode y by blocks": gemm2(weights=BLOCK_FP8, quantizes_input=BY_BLOCK),
+    "decode y of 1": gemm2(1, weights=FP8, quantizes_input=ActivationFormat("e4m3", "token")),
+    "decode h, weight-only": gemm1(ROUTED, weights=BLOCK_FP8, weight_only=True),
+    "decode y, weight-only": gemm2(weights=INT8, weight_only=True, single_token=True, slices=3),
+    "decode rows": gemm2(combines=False, weights=FP8, quantizes_input=STATIC),
 }
 PORTABLE = {
     **{
@@ -74,7 +83,7 @@ PORTABLE = {
     "reduce 32": (ReduceSpec("float16", 32, shared=True), {"LDG", "STG"}),
     "start a sum": (ReduceSpec("bfloat16", 0, shared=False), {"STG"}),
     "copy": (CopySpec(), {"LDG", "STG"}),
-    "quantise": (QuantizeSpec("float16", Coding("int8", "token")), {"LDG", "STG"}),
+    "quantise": (QuantizeSpec("float16", ActivationFormat("int8", "token")), {"LDG", "STG"}),
     "quantise into sorted rows": (QuantizeSpec("bfloat16", BY_BLOCK, copies=2), {"F2FP", "STG"}),
     "sort and quantise": (
         SortSpec("whole", ROUTED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),

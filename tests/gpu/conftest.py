@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from launch.runtime.dispatch import dry_run
+from launch.ops.flow import dry_run
 from tests.gpu import support
 
 

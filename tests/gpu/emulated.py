@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cute_kernels.specs.gemm import GemmSpec
+from cute_kernels.specs.gemm.spec import GemmSpec
 
-BLOCK_BYTES = 128 * 512 * 4  # of global memory, from `params.smooth`, that stand for tensor memory
+BLOCK_BYTES = 128 * 512 * 4  # of global memory, from the smoothing's address, that stand for tensor memory
 
 
 @dataclass(frozen=True, kw_only=True)

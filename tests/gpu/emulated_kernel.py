@@ -10,7 +10,7 @@ from cute_kernels.gemm import kernel
 from cute_kernels.gemm.context import Context
 from cute_kernels.numerics.vectors import widen
 from cute_kernels.primitives import memory, scalar, tma, tmem
-from cute_kernels.primitives.pipeline import arrive
+from cute_kernels.primitives.pipeline import warp_arrive
 from cute_kernels.primitives.ptx import ptx
 from tests.gpu.emulated import BLOCK_BYTES
 
@@ -19,9 +19,9 @@ TRACED = {}
 
 
 class SpyingContext(Context):
-    def __init__(self, spec, p):
-        super().__init__(spec, p)
-        TRACED["memory"] = p.smooth
+    def __init__(self, spec, params):
+        super().__init__(spec, params)
+        TRACED["memory"] = params.matmul.smoothing.base
 
 
 def expect(condition):
@@ -35,7 +35,7 @@ def cell(address, lane, column):
 
 
 def allocate(answer, columns):
-    memory.store_shared_word(answer, Int32(512 - columns))  # so that going past them traps
+    memory.store_smem_word(answer, Int32(512 - columns))  # so that going past them traps
 
 
 def free(address, columns):
@@ -46,7 +46,7 @@ def row_of(dtype, descriptor, row):
     """The values in 32 bytes of K."""
     start, stride = ((Int32(word) & 0x3FFF) << 4 for word in descriptor)
     places = [start + (row >> 3) * stride + 128 * (row & 7) + byte for byte in (0, 16)]
-    words = [word for at in places for word in memory.load_shared_vector(at ^ ((at >> 3) & 0x70))]
+    words = [word for index in places for word in memory.load_smem_vector(index ^ ((index >> 3) & 0x70))]
     if dtype == "int8":
         return [(word << shift) >> 24 for word in words for shift in (24, 16, 8, 0)]
     if dtype == "e4m3":
@@ -54,28 +54,28 @@ def row_of(dtype, descriptor, row):
     return widen(dtype, words)
 
 
-def multiply_one(dtype, sums, a, b, adds, row, column):
+def multiply_one(dtype, acc, a, b, accumulate, row, column):
     total = sum(x * y for x, y in zip(row_of(dtype, a, row), row_of(dtype, b, column), strict=True))
     kind = "s32" if dtype == "int8" else "f32"
     ptx(
         "{ .reg .pred p; setp.ne.b32 p, in2, 0;"
         f"@p red.relaxed.gpu.global.add.{kind} [in0], in1; @!p st.relaxed.gpu.global.{kind} [in0], in1; }}",
-        cell(sums, row, column), total, Int32(adds),
+        cell(acc, row, column), total, Int32(accumulate),
     )  # fmt: skip
 
 
 @cute.jit
-def multiply(dtype, sums, a, b, instruction, adds):
+def multiply(dtype, acc, a, b, instruction, accumulate):
     rows, columns = (instruction >> 24 & 31) << 4, (instruction >> 17 & 63) << 3
     expect((rows == 128) & (columns > 0) & (columns <= 256) & (columns & 15 == 0))
     for index in cutlass.range(cute.arch.lane_idx(), rows * columns, 32, unroll=1):
-        multiply_one(dtype, sums, a, b, adds, index & 127, index >> 7)
+        multiply_one(dtype, acc, a, b, accumulate, index & 127, index >> 7)
 
 
 def commit(barrier):
     memory.fence_device()
     tma.fence_async_proxy()  # unlike the tensor cores, the emulation reads its operands by plain loads
-    arrive(barrier)
+    warp_arrive(barrier)
 
 
 def load(addresses, columns, dtype):

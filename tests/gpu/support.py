@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from cute_kernels.specs.tile import MAINLOOPS
+from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from launch import Experts, Tactic, Tile, fused_experts, reference, workspace_size
 from launch.tuning.space import PORTABLE_TILES, TILES
 
@@ -16,7 +16,7 @@ HALVES = [torch.bfloat16, torch.float16]
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 8e-4}
 
 if os.environ.get("CUTE_MOE_TEST_PORTABLE"):  # Hopper then has Blackwell's default mainloop
-    MAINLOOPS["sm_90a"] = ("mma", "wgmma")
+    ARCHITECTURES["sm_90a"] = ("mma", "wgmma")
 
 
 def both(**tile):

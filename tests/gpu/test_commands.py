@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from launch import Tactic, explain, reference
-from launch.profiling import benchmark, kernels, trials
+from launch.ops.flow import dry_run, reload_tables
+from launch.problem.gpu import H100
+from launch.profiling import benchmark, kernels, models, trials
 from launch.profiling.baseline import grouped_mm_experts
 from launch.runtime import compiler
-from launch.runtime.dispatch import H100, dry_run
-from launch.tuning import models, selection
 from launch.tuning.space import TILES
 from tests.gpu import support
 from tests.gpu.support import assert_near, check_layer, make_experts, make_inputs
@@ -40,7 +40,7 @@ def test_a_profile_is_used_by_the_next_import(profiles, shipped):
     assert str(table) in printed
 
     results = json.loads(python("-m", "launch.bench", *layer, "--tokens", "5,97", "--json"))["results"]
-    selection.reload_tables()
+    reload_tables()
     experts = model.make_experts("cuda")
     for result, (tokens, bucket) in zip(results, [(5, 8), (97, 96)], strict=True):
         choice = explain(tokens, experts, model.top_k)

@@ -8,8 +8,8 @@ import torch
 
 import launch
 from launch import Experts, Norm, Quantized, Router, allreduce, fused_experts, fused_moe, reference
-from launch.reference.formats import encode
-from launch.runtime.dispatch import dry_run
+from launch.ops.flow import dry_run
+from launch.reference.formats import quantize_rows
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import (
@@ -100,7 +100,7 @@ def test_a_token_in_a_team_gets_the_bits_that_it_gets_alone(top_k):
         call = functools.partial(run_poisoned, x[part], ids[part], weights[part], experts, tactic=DECODE)
         with dry_run() as specs:
             call()
-        assert [spec.lone for spec in specs] == [True, True]
+        assert [spec.single_token for spec in specs] == [True, True]
         assert_same(call(), torch.cat(alone[part]))
 
 
@@ -132,7 +132,7 @@ def test_quantised_input_gives_the_same_bits_and_bad_rows_stay_alone(variant):
     x, ids, weights = uneven_inputs(50, experts)
     for tokens in [1, 4, 50]:
         clean = fused_experts(x[:tokens], ids[:tokens], weights[:tokens], experts, tactic=DECODE)
-        given = Quantized(*encode(x[:tokens], experts._options.format, None))
+        given = Quantized(*quantize_rows(x[:tokens], experts._weights().w13.input_format))
         assert_same(fused_experts(given, ids[:tokens], weights[:tokens], experts, tactic=DECODE), clean)
     x[0::5], x[1::5, 200], x[2::5] = 0, math.nan, 3e38
     actual, others = run_poisoned(x, ids, weights, experts, tactic=DECODE), torch.arange(50) % 5 > 2

@@ -28,12 +28,11 @@ from launch import (
     shard_experts,
 )
 from launch.comm import peers
-from launch.ops import calls
-from launch.profiling import kernels
+from launch.ops import flow
+from launch.problem.gpu import H100
+from launch.profiling import kernels, models
 from launch.profiling.allreduce import torchrun_group
 from launch.runtime import compiler
-from launch.runtime.dispatch import H100
-from launch.tuning import models
 from tests.gpu import support
 from tests.gpu.support import SMALL, assert_accurate, assert_same, make_experts, stop_if_dry
 from tests.gpu.test_commands import python
@@ -121,7 +120,7 @@ def be_a_compiled_rank():
     torch.manual_seed(0)
     comm = Communicator(max_tokens=64, hidden=256)
     replay = check_compiled(comm, "cuda", mode="reduce-overhead")
-    del calls.execute  # a replay does not come back to Python
+    del flow.execute  # a replay does not come back to Python
     assert replay().isfinite().all()
     comm.check()
 
@@ -170,8 +169,7 @@ def test_the_tensor_parallel_example():
 
 
 def compile_for_the_commands(world):
-    specs = kernels.for_allreduce(models.resolve(), world, None)
-    compiler.binaries([spec for spec in specs if spec.source.kind == "tensor"], H100.arch)
+    compiler.binaries(kernels.for_allreduce(models.resolve(), kernels.Extras(ranks=world)), H100.arch)
 
 
 def test_profiled_strategies_are_used(torchrun, profiles):

@@ -9,7 +9,7 @@ import torch
 
 import launch
 from launch import Experts, Norm, Quantized, Router, allreduce, fused_experts, fused_moe, reference
-from launch.reference.formats import encode
+from launch.reference.formats import quantize_rows
 from launch.tuning.space import FP8_TILES
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
@@ -157,7 +157,7 @@ def test_input_that_is_quantised_already_gives_the_same_bits(variant, tokens):
     experts, router = quantized_experts(variant), Router(2)
     x, logits = uneven_inputs(tokens, experts)[0], torch.randn(tokens, 4)
     if variant == "int8_channel":
-        given = Quantized(*encode(x, experts._options.format, None))
+        given = Quantized(*quantize_rows(x, experts._weights().w13.input_format))
     else:
         quant = {"fp8_block": "fp8_block", "fp8_channel": "fp8_token"}.get(variant, "fp8_static")
         x, _, *codes = allreduce(x, None, Norm(quant=quant, quant_scale=experts.x_scale))

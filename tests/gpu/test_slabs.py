@@ -7,8 +7,10 @@ import torch
 
 import launch
 from launch import Norm, reference
-from launch.planning import slabs
-from launch.runtime.dispatch import forget_plans
+from launch.ops.flow import forget_plans
+from launch.problem import gpu as gpu_facts
+from launch.profiling.models import Model
+from launch.scheduling import slabs
 from tests.gpu.formats import VARIANTS, quantized_experts, uneven_inputs
 from tests.gpu.support import (
     FAMILIES,
@@ -29,8 +31,8 @@ TOKENS, TOP_K, HIDDEN = 3000, 8, 1296
 def in_slabs(monkeypatch):
     def run(call):
         with monkeypatch.context() as patch:
-            patch.setattr(slabs, "_BYTES", 0)
-            assert [slab.columns for slab in slabs.slabs_of(TOKENS, TOP_K, HIDDEN)] == [512, 512, 272]
+            patch.setattr(slabs, "_SCRATCH_BYTES", 0)
+            assert slabs.stored_slab_columns(Model(12, TOP_K, HIDDEN, 88).shape, TOKENS) == 512
             forget_plans()
             try:
                 return call()
@@ -71,7 +73,7 @@ def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
 
 @pytest.fixture
 def adding(monkeypatch):
-    monkeypatch.setattr(slabs, "_CACHED_BYTES", 2 * TOKENS * 512)
+    monkeypatch.setattr(gpu_facts, "_RESIDENT_L2_BYTES", 2 * TOKENS * 512)
     forget_plans()
     yield functools.partial(run_poisoned, deterministic=False)
     forget_plans()

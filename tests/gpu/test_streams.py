@@ -12,9 +12,8 @@ from torch.cuda import green_contexts
 
 import launch
 from launch import Norm, Router, fused_experts, fused_moe
-from launch.planning.plan import Launch, Plan, Ref
-from launch.runtime.dispatch import execute
-from tests.gpu.late_copy import LateCopyParams, LateCopySpec
+from launch.ops.flow import forget_plans
+from tests.gpu.late_copy import copy_late
 from tests.gpu.support import (
     DECODE,
     FAMILIES,
@@ -42,7 +41,7 @@ def test_a_graph_survives_larger_calls_and_freed_caches(tactic):
     expected = check_layer(*small, experts, tactic)
     graph, result = capture(lambda: fused_experts(*small, experts, tactic=tactic))
     check_layer(*make_inputs(4096, experts), experts)
-    launch.runtime.dispatch.forget_plans()
+    forget_plans()
     torch.cuda.empty_cache()
     bystanders = [torch.full((size,), 7, dtype=torch.uint8) for size in [512, 4096, 2**16, 2**20, 2**24] * 8]
     graph.replay()
@@ -182,18 +181,13 @@ def test_rising_token_counts_reserve_little_more_than_the_largest_needs():
     assert torch.cuda.memory_reserved() - before < 4 * launch.workspace_size(8192, experts, 8)
 
 
-def plan_late_copy(gpu, operands):
-    params = LateCopyParams(Ref("source"), Ref("target"), operands["source"].shape[0])
-    return Plan([Launch(LateCopySpec(), 1, params, overlap=False)])
-
-
 def check_waits_for(call, tensors):
     expected = call()
     for tensor in tensors:
         words = tensor.view(-1).view(torch.int32)
         source = words.clone()
         words.zero_()
-        execute(plan_late_copy, {"source": source, "target": words})
+        copy_late(source, words)
         assert_same(call(), expected)
 
 

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from cute_kernels.specs.tile import MAINLOOPS
+from cute_kernels.specs.gemm.traits import ARCHITECTURES
+from cute_kernels.specs.matmul import SmoothingParams
 from launch import Tactic, fused_experts, reference
-from launch.planning import gemms
-from launch.runtime.dispatch import forget_plans
+from launch.ops.flow import forget_plans
+from launch.planning.stages import tiled
+from launch.scheduling.tiles import resolve_tile
 from launch.tuning.space import TCGEN05_TILES
 from tests.gpu import support, test_quantized
 from tests.gpu.emulated import BLOCK_BYTES, EmulatedSpec
@@ -23,17 +25,22 @@ LOADS = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
 @pytest.fixture(autouse=True)
 def tensor_memory(gpu, monkeypatch):
     if support.DRY or torch.cuda.get_device_capability() == (9, 0):
-        memory, params = poison(132 * BLOCK_BYTES), gemms.Gemms.params
-        monkeypatch.setitem(MAINLOOPS, "sm_90a", ("wgmma", "tcgen05"))
-        monkeypatch.setattr(gemms, "GemmSpec", EmulatedSpec)
-        monkeypatch.setattr(gemms.Gemms, "params", lambda *a: params(*a)._replace(smooth=memory.data_ptr()))
+        memory, params = poison(132 * BLOCK_BYTES), tiled.matmul_params
+        smoothing = SmoothingParams(memory.data_ptr())
+        monkeypatch.setitem(ARCHITECTURES, "sm_90a", ("wgmma", "tcgen05"))
+        monkeypatch.setattr(tiled, "GemmSpec", EmulatedSpec)
+        monkeypatch.setattr(
+            tiled, "matmul_params", lambda *given: params(*given)._replace(smoothing=smoothing)
+        )
     yield
     forget_plans()
+    resolve_tile.cache_clear()
+    tiled._spec.cache_clear()
 
 
 @pytest.mark.parametrize("tactic", TACTICS, ids=lambda tactic: str(tactic.gemm1))
 def test_every_tile_at_every_width(tactic):
-    """GEMM2 has several tiles for each block, so that every ring goes round."""
+    """GEMM2 has several tiles for each block, so that every pipeline wraps around."""
     experts, ids = make_experts(len(LOADS), 4360, 136), ids_with_loads(LOADS).view(-1, 2)
     check_layer(torch.randn(len(ids), 4360).bfloat16(), ids, torch.rand(ids.shape), experts, tactic)
 

@@ -7,8 +7,8 @@ import torch
 
 import launch
 from launch import Experts, Router, Tactic, Tile, fused_experts, fused_moe
-from launch.planning.tactic import Gpu
-from launch.runtime.dispatch import dry_run
+from launch.ops.flow import dry_run
+from launch.problem.gpu import Gpu
 from tests.host.support import MODEL, empty
 
 W13, W2 = empty(8, 256, 256), empty(8, 256, 128)

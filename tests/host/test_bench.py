@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
-from launch import bench, cli
-from launch.profiling import benchmark, contention, timer
+from launch import bench
+from launch.problem.gpu import H100
+from launch.profiling import benchmark, cli, contention, timer
 from launch.runtime import driver
-from launch.runtime.dispatch import H100
 
 
 @pytest.fixture

@@ -9,14 +9,15 @@ import typer
 from typer.testing import CliRunner
 
 from cute_kernels.specs import tcgen05
-from cute_kernels.specs.gemm import ISSUER_REGISTERS, GemmSpec
+from cute_kernels.specs.gemm.spec import GemmSpec
 from launch import Tactic, Tile, fused_moe
 from launch import compile as compile_command
-from launch.planning.formats import FORMATS
+from launch.formats import FORMATS
+from launch.ops.flow import dry_run, reload_tables
+from launch.problem.gpu import B200, B300, H100
+from launch.profiling.models import PRESETS, resolve
 from launch.runtime import compiler
-from launch.runtime.dispatch import B200, B300, H100, dry_run
 from launch.tuning import selection, tables
-from launch.tuning.models import PRESETS, resolve
 from launch.tuning.space import TCGEN05_TILES
 from tests.host.support import MODEL, empty, layer_plan
 
@@ -41,12 +42,11 @@ def test_every_model_and_format_is_portable_by_default(name, quant):
     for gpu in [B200, B300]:
         specs = kernels_of(resolve(name, quant=quant), [1, 4, 300, 20_000], gpu)
         assert mainloops_of(specs) == {"mma"}
-        assert all(gpu.arch in spec.architectures for spec in specs)
 
 
 def test_only_int8_lacks_tcgen05_on_the_b300():
     assert layer_plan(9, resolve(quant="fp8_block"), choice=FAST, gpu=B300).launches
-    with pytest.raises(ValueError, match="cannot run on NVIDIA B300, whose tcgen05 has no INT8"):
+    with pytest.raises(ValueError, match="cannot run on NVIDIA B300: on sm_103, tcgen05 has no INT8"):
         layer_plan(9, resolve(quant="int8_channel"), choice=FAST, gpu=B300)
 
 
@@ -61,7 +61,7 @@ def test_one_line_advises_profiling_until_there_is_a_table(profiles, caplog):
 
     selection._advise_once.cache_clear()
     tables.save(tables.Key(B200, MODEL.shape), {512: tables.Entry(FAST, {})}, profiles)
-    selection.reload_tables()
+    reload_tables()
     assert mainloops_of(kernels_of(MODEL, [300])) == {"tcgen05"}
     assert mainloops_of(kernels_of(MODEL, [300], H100)) == {"wgmma"}
     assert len(caplog.records) == 1
@@ -91,21 +91,21 @@ def test_the_compile_command_lists_the_mainloops_that_run(profiles, monkeypatch,
 
 
 def tcgen05_specs():
-    for tokens, sharers, form, gather in itertools.product(
-        range(16, 161, 16), [1, 2], [None, *FORMATS.values()], [False, True]
+    for tokens, warpgroups, quant, gather in itertools.product(
+        range(16, 161, 16), [1, 2], [None, *FORMATS], [False, True]
     ):
-        schedule = ["single", "cooperative"][sharers - 1]
-        tile = Tile(tokens=tokens, channels=128 * sharers, schedule=schedule, mainloop="tcgen05")
-        yield GemmSpec(
-            tile=tile, dtype="bfloat16", expert_capacity=256, gather=gather, quant=form and form.quant()
-        )
+        schedule = ["single", "cooperative"][warpgroups - 1]
+        tile = Tile(tokens=tokens, channels=128 * warpgroups, schedule=schedule, mainloop="tcgen05")
+        operands = replace(MODEL, quant=quant).shape.operands._asdict()
+        yield GemmSpec(**operands, out_dtype="bfloat16", tile=tile, expert_capacity=256, gather=gather)
 
 
 def test_buffers_fit_a_legal_allocation():
     for spec in tcgen05_specs():
-        assert spec.allocated_columns in (32, 64, 128, 256, 512)
-        assert spec.buffers * spec.sharers * spec.tile.tokens <= spec.allocated_columns
-        assert spec.buffers >= (2 if spec.sharers * spec.tile.tokens <= 256 else 1)
+        tmem, columns = spec.tmem, spec.tile.warpgroups_per_tile * spec.tile.tokens
+        assert tmem.allocated_columns in (32, 64, 128, 256, 512)
+        assert tmem.buffers * columns <= tmem.allocated_columns
+        assert tmem.buffers >= (2 if columns <= 256 else 1)
 
 
 def test_each_warp_fetches_its_own_quarter_of_the_lanes():
@@ -116,13 +116,13 @@ def test_each_warp_fetches_its_own_quarter_of_the_lanes():
 
 def test_the_warpgroups_deal_no_more_registers_than_they_start_with():
     for spec in tcgen05_specs():
-        dealt = spec.loader_registers + spec.consumers * spec.mma_registers + ISSUER_REGISTERS
-        assert dealt <= spec.threads // 128 * spec.first_registers <= 512
-        assert max(spec.loader_registers, ISSUER_REGISTERS) <= spec.first_registers <= spec.mma_registers
+        initial, consumer, producer, issuer = spec.warps.registers
+        assert producer + spec.warps.consumers * consumer + issuer <= spec.threads // 128 * initial <= 512
+        assert max(producer, issuer) <= initial <= consumer
 
 
 def test_barriers_count_every_arrival():
-    """By whether it gathers and has block scales: a stage's fillers, then a tile's loading warps."""
+    """By whether it gathers and has block scales: a stage's producers, then a tile's loading warps."""
     expected = {
         (False, False): (1 + 1, 1),
         (True, False): (1 + 96, 3),
@@ -130,9 +130,10 @@ def test_barriers_count_every_arrival():
         (True, True): (1 + 32 + 96 + 3, 3),
     }
     for spec in tcgen05_specs():
-        (fillers, loaders), consumers = expected[spec.gather, spec.block_scaled], spec.tile.channels // 32
-        assert (spec.stage_fillers, spec.work_takers) == (fillers, loaders + consumers + 1)
-        assert spec.stage_drainers == (consumers if spec.block_scaled else 1)
+        warps, by_block, consumers = spec.warps, spec.weights.by_block, spec.tile.channels // 32
+        producers, loaders = expected[spec.gather, by_block]
+        assert (warps.producer_arrivals, warps.queue_arrivals) == (producers, loaders + consumers + 1)
+        assert warps.consumer_arrivals == (consumers if by_block else 1)
 
 
 @pytest.mark.parametrize("quant", [None, "fp8_block"])

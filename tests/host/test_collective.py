@@ -1,6 +1,5 @@
 """The allreduce with no GPU: its arguments, its strategies, its tables and its reference."""
 
-import dataclasses
 import math
 import os
 from types import SimpleNamespace
@@ -14,10 +13,12 @@ from torch.distributed import _symmetric_memory
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange
 from launch import Communicator, ExpertOutputs, Norm, allreduce, fused_moe, reference
 from launch.comm import peers
-from launch.planning.tactic import AllreduceShape, AllreduceTactic
+from launch.ops.flow import dry_run, reload_tables
+from launch.problem.gpu import H100
+from launch.problem.shape import AllreduceShape
+from launch.problem.tactic import AllreduceTactic
 from launch.profiling import kernels
-from launch.runtime.dispatch import H100, dry_run
-from launch.tuning import selection, tables
+from launch.tuning import tables
 from tests.gpu.support import assert_near
 from tests.host.support import MODEL, empty, tactic
 from tests.host.test_arguments import refused
@@ -79,7 +80,7 @@ def test_a_table_chooses_the_strategy_unless_it_does_not_fit(profiles):
     entries = {n: tables.Entry(AllreduceTactic(name), {}) for n, name in winners.items()}
     key = tables.Key(H100, AllreduceShape(8, 4096))
     assert tables.read(tables.save(key, entries, profiles)) == {key: entries}
-    selection.reload_tables()
+    reload_tables()
     comm = rank_of(8, 8192, 4096)
     assert [comm.strategy(n) for n in (1, 8, 100, 200, 8192)] == [
         "two_shot_pull",
@@ -116,19 +117,20 @@ def layer_kernels(model, **options):
 
 @pytest.mark.parametrize(("decode", "bare", "with_both"), [(False, 4, 4), (True, 2, 3)])
 def test_a_sum_and_a_norm_add_a_launch_only_to_the_decode_kernels(decode, bare, with_both):
-    choice = dataclasses.replace(tactic(16), decode=decode)
+    choice = tactic(16, decode)
     fused = layer_kernels(MODEL, tactic=choice, comm=rank_of(2, hidden=256), norm=Norm())
     assert (len(layer_kernels(MODEL, tactic=choice)), len(fused)) == (bare, with_both)
     assert isinstance(fused[-1], AllreduceSpec)
 
 
 def test_the_kernels_to_compile_ahead_are_those_that_calls_use():
-    listed, comm, x = kernels.for_allreduce(MODEL, 4, "fp8_block"), rank_of(4, hidden=256), empty(5, 256)
+    listed = kernels.for_serving(MODEL, [tactic(16)], kernels.Extras(ranks=4, norm_quant="fp8_block"))
+    comm, x = rank_of(4, hidden=256), empty(5, 256)
     for norm in [None, Norm(weight=x[0], residual=x, quant="fp8_block")]:
         with dry_run() as specs:
             for strategy in STRATEGIES:
                 allreduce(x, comm, norm, strategy=strategy)
-        assert {*specs, layer_kernels(MODEL, comm=comm, norm=norm, shared=x)[-1]} <= set(listed)
+        assert {*specs, layer_kernels(MODEL, comm=comm, norm=norm, shared=x)[-1]} <= listed
 
 
 def test_the_reference_norms_by_hand():

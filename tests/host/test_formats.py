@@ -8,13 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.specs.gemm import GemmSpec
+from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.quantize import QuantizeSpec
 from launch import Experts, Quantized, fused_experts, quantize_experts, reference, shard_experts
-from launch.planning.formats import FORMATS
-from launch.planning.shards import columns_of_rank
+from launch.formats import FORMATS
+from launch.profiling.models import resolve
 from launch.reference.formats import matrix_of
-from launch.tuning.models import resolve
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import assert_near, assert_same, both, make_experts
 from tests.host.support import MODEL, empty, layer_plan
@@ -93,7 +92,11 @@ def test_x_is_quantised_by_the_sort_and_h_by_gemm1_if_it_can(quant, static, chan
     sort, first, *rest = (launch.spec for launch in layer_plan(5, model, choice=tactic).launches)
     assert sort.quantize
     assert isinstance(first, GemmSpec)
-    assert sum(isinstance(spec, QuantizeSpec) for spec in rest) == launches_for_h == (first.coding is None)
+    assert (
+        sum(isinstance(spec, QuantizeSpec) for spec in rest)
+        == launches_for_h
+        == (first.quantized_output is None)
+    )
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
@@ -127,14 +130,14 @@ def test_the_reference_reads_scales_by_hand():
 
 @given(st.integers(8, 200), st.integers(1, 8), st.sampled_from(list(FORMATS.values())))
 def test_ranks_get_every_column_once_and_only_their_last_block_is_cut(vectors, world, form):
-    shares = [columns_of_rank(16 * vectors, form, rank, world) for rank in range(world)]
+    shares = [form.columns_of_rank(16 * vectors, rank, world) for rank in range(world)]
     assert sorted(column for spans in shares for span in spans for column in span) == list(
         range(16 * vectors)
     )
     for spans in shares:
         columns = [column for span in spans for column in span]
         assert len(columns) % 16 == 0
-        if form.sharing == "block":
+        if form.granularity.name == "block":
             assert all(column // 128 == columns[i // 128 * 128] // 128 for i, column in enumerate(columns))
 
 
@@ -146,7 +149,7 @@ def test_shards_hold_exactly_the_weights_of_the_whole(variant, options, world):
     for rank in range(world):
         shard = shard_experts(whole, rank, world)
         columns = torch.tensor(
-            [c for span in columns_of_rank(768, whole._options.format, rank, world) for c in span]
+            [c for span in whole._options.format.columns_of_rank(768, rank, world) for c in span]
         )
         rows = torch.cat([columns, columns + 768]) if whole.gated else columns
         rows = (

@@ -10,8 +10,9 @@ import pytest
 import torch
 from cuda.bindings import driver as cu
 
-from cute_kernels.specs.base import param_codes
-from launch.planning.plan import WORKSPACE, BoxLayout, Ref
+from cute_kernels.specs.base import flatten, param_codes
+from launch.arguments.names import WORKSPACE
+from launch.planning.plan import BoxLayout, Ref
 from launch.runtime import driver, program
 from launch.runtime.allocator import Allocator
 from tests.host.support import layer_plan
@@ -68,7 +69,9 @@ def encode(layout, address):
 
 
 def addresses_for(plan, base):
-    names = {value.tensor for launch in plan.launches for value in launch.values if isinstance(value, Ref)}
+    names = {
+        value.tensor for launch in plan.launches for value in flatten(launch.params) if isinstance(value, Ref)
+    }
     return {name: base + (i << 36) for i, name in enumerate(sorted(names | {"w13", "w2"}))}
 
 
@@ -81,7 +84,9 @@ def test_each_call_hands_over_its_own_addresses_and_stream(fake):
         prepared.launch(addresses)
         for launch, seen in zip(plan.launches, fake.launches, strict=True):
             maps = [encode(m.layout, addresses[m.base.tensor] + m.base.offset) for m in launch.maps]
-            values = [addresses[v.tensor] + v.offset if isinstance(v, Ref) else v for v in launch.values]
+            values = [
+                addresses[v.tensor] + v.offset if isinstance(v, Ref) else v for v in flatten(launch.params)
+            ]
             assert seen == (launch.blocks, launch.spec.threads, fake.stream, maps + values)
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from launch.tuning.models import PRESETS, Model, resolve
+from launch.profiling.models import PRESETS, Model, resolve
 
 CONFIGS = {
     "mixtral-8x7b": {

@@ -6,14 +6,14 @@ import json
 import pytest
 import torch
 
-from launch import Tactic, Tile, cli
+from launch import Tactic, Tile
+from launch.problem.gpu import B200, H100
 from launch.profile import main, profile
-from launch.profiling import referee
+from launch.profiling import cli, referee
+from launch.profiling.models import Model
 from launch.profiling.workload import Workload
 from launch.runtime import compiler, driver
-from launch.runtime.dispatch import B200, H100
 from launch.tuning import cost, selection, tables
-from launch.tuning.models import Model
 from launch.tuning.space import TCGEN05_TILES
 from tests.host.support import MODEL
 

@@ -15,20 +15,11 @@ ROOT = Path(__file__).resolve().parents[2]
 # A module may import from its own line and from later ones.
 LAYERS = [
     ["launch.profile", "launch.compile", "launch.bench"],
-    ["launch.cli"],
     ["launch.profiling"],
     ["launch.integrations"],
     ["launch.__init__", "launch.reference"],
-    ["launch.module", "launch.warming"],
-    ["launch.layer", "launch.steps"],
-    ["launch.collective"],
-    ["launch.ops"],
-    ["launch.comm"],
-    ["launch.tuning"],
-    ["launch.checkpoints", "launch.quantized"],
-    ["launch.experts", "launch.norm", "launch.router"],
-    ["launch.runtime"],
-    ["launch.planning"],
+    *([f"launch.{name}"] for name in ["weights", "api", "ops", "comm", "tuning", "runtime", "planning"]),
+    *([f"launch.{name}"] for name in ["scheduling", "problem", "formats", "arguments"]),
     [
         "cute_kernels.build",
         "cute_kernels.comm",
@@ -37,6 +28,7 @@ LAYERS = [
         "cute_kernels.routing",
         "cute_kernels.rows",
     ],
+    ["cute_kernels.matmul"],
     ["cute_kernels.numerics"],
     ["cute_kernels.primitives"],
     ["cute_kernels.specs", "cute_kernels.__init__"],
@@ -59,6 +51,10 @@ def test_imports_run_one_way():
     for importer, imported in [*imports("launch"), *imports("cute_kernels")]:
         if imported.startswith(("launch.", "cute_kernels.")):
             assert DEPTH[importer] <= DEPTH[imported], f"{importer} imports {imported}"
+
+
+def test_only_the_commands_are_loose():
+    assert {path.stem for path in ROOT.glob("launch/*.py")} == {"__init__", "bench", "compile", "profile"}
 
 
 def test_device_code_uses_no_torch_files_or_environment():

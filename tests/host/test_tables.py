@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launch import Tactic, Tile, explain, fused_moe
-from launch.planning.tactic import AllreduceShape, Gpu
-from launch.runtime.dispatch import H100, dry_run
-from launch.tuning import models, selection, tables
+from launch.ops.flow import dry_run, reload_tables
+from launch.problem.gpu import H100, Gpu
+from launch.problem.shape import AllreduceShape
+from launch.profiling import models
+from launch.tuning import selection, tables
 from launch.tuning.space import BUCKETS, TILES, bucket_of, nearby_bucket
 from launch.tuning.tables import Entry, Key
 from tests.host.support import MODEL, empty, tactic
@@ -25,7 +27,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 def save(location, key=KEY, **tokens_by_bucket):
     buckets = {int(name[1:]): Entry(tactic(tokens), {}) for name, tokens in tokens_by_bucket.items()}
     path = tables.save(key, buckets, location)
-    selection.reload_tables()
+    reload_tables()
     return path
 
 
@@ -161,7 +163,7 @@ def test_a_user_with_no_home_gets_the_other_tables(homeless, tmp_path, monkeypat
     monkeypatch.setenv(tables.VARIABLE, str(tmp_path))
     save(tmp_path, t8=48)
     assert choice(8).tactic == tactic(48)
-    selection.reload_tables()
+    reload_tables()
 
 
 def test_the_variable_overrides_bucket_by_bucket(tmp_path, monkeypatch):
@@ -172,7 +174,7 @@ def test_the_variable_overrides_bucket_by_bucket(tmp_path, monkeypatch):
     save(tmp_path / "data/cute-moe/profiles", t8=16, t64=32)
     save(tables.locations()[0], t8=48)
     assert [choice(8).tactic, choice(64).tactic] == [tactic(48), tactic(32)]
-    selection.reload_tables()
+    reload_tables()
 
 
 def test_a_table_of_format_1_opens_whole():

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from launch import Communicator, MoeLayer, Norm, Quantized
-from launch.runtime.dispatch import B200, H100, dry_run
-from launch.tuning import selection, tables
-from launch.tuning.models import resolve
+from launch.ops.flow import dry_run, reload_tables
+from launch.problem.gpu import B200, H100
+from launch.profiling.models import resolve
+from launch.tuning import tables
 from tests.host.support import MODEL, empty, tactic
 
 MOST = 20000
@@ -68,7 +69,7 @@ def test_it_refuses_what_a_call_would():
 def test_it_covers_the_counts_around_a_partial_tables_buckets(profiles):
     entries = {tokens: tables.Entry(tactic(width), {}) for tokens, width in [(21, 48), (96, 80), (110, 112)]}
     tables.save(tables.Key(H100, MODEL.shape), entries, profiles)
-    selection.reload_tables()
+    reload_tables()
     layer = MoeLayer(MODEL.make_experts("meta"), MODEL.make_router("meta"))
     with dry_run() as warmed:
         layer.warm_up(300, *routed(MODEL, 3)[0])

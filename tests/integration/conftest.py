@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from launch.ops import calls
+from launch.ops import flow
+from launch.problem.gpu import H100
 from launch.runtime import driver
-from launch.runtime.dispatch import H100
 from tests.gpu.support import has_gpu
 from tests.integration.stand_in import StandIn
 
@@ -17,7 +17,7 @@ def device(request, monkeypatch, wanted_kernels):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")  # or transformers 5.27 downloads kernels for other layers
     if request.param == "cpu":
         listed = wanted_kernels if request.config.getoption("--precompile") else []
-        monkeypatch.setattr(calls, "execute", StandIn(listed))
+        monkeypatch.setattr(flow, "execute", StandIn(listed))
         monkeypatch.setattr(driver, "current_gpu", lambda: H100)
     elif not has_gpu():
         pytest.skip("needs a Hopper or Blackwell GPU")

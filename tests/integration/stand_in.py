@@ -3,22 +3,21 @@
 import torch
 
 from launch import ExpertOutputs, Experts, Norm, Quantized, Router, SortedRows, reference
-from launch.planning.allreduce import NORM_TENSORS, Tail
-from launch.planning.formats import SCALES
-from launch.runtime.dispatch import dry_run, execute, is_dry
+from launch.ops.flow import dry_run, execute, is_dry
+from launch.problem.finalize import NORM_TENSORS
+from launch.problem.weights import EXPERT_TENSORS
 
-EXPERT_TENSORS = ("w13", "w2", "b13", "b2", "expert_map", *SCALES)
 NORM_FIELDS = ("weight", "residual", "bias", "pre_weight", "quant_scale")
 
 
 def experts_of(given, options):
-    return Experts(**{name: given.get(name) for name in EXPERT_TENSORS}, **options.keywords())
+    return Experts(**{name: given.get(name) for name in EXPERT_TENSORS}, **options._asdict())
 
 
 def input_of(given, name, options):
-    if options.decoded is None:
+    if options.quantized_from is None:
         return given[name]
-    return Quantized(given[name], given.get(f"{name}.scales"), options.decoded)
+    return Quantized(given[name], given.get(f"{name}.scales"), options.quantized_from)
 
 
 def order_of(given):
@@ -36,37 +35,37 @@ def sort(given, options):
     return order._asdict()
 
 
-def gemm1(given, options, tactic):
-    x, experts = input_of(given, "x", options), experts_of(given, options)
+def gemm1(given, options):
+    x, experts = input_of(given, "x", options), experts_of(given, options.experts)
     return {"out": reference.grouped_gemm1(x, order_of(given), experts)}
 
 
-def gemm2(given, options, tactic):
-    h, experts = input_of(given, "h", options), experts_of(given, options)
+def gemm2(given, options):
+    h, experts = input_of(given, "h", options), experts_of(given, options.experts)
     return {"out": reference.grouped_gemm2(h, order_of(given), experts, shared=given.get("shared"))}
 
 
-def allreduce(given, tail):
+def allreduce(given, options):
     """Of one rank alone."""
     x = ExpertOutputs(*map(given.get, ExpertOutputs._fields)) if "rows" in given else given["x"]
-    if tail.norm is None:
+    if options.norm is None:
         return {"out": reference.allreduce([x])}
     tensors = dict(zip(NORM_FIELDS, map(given.get, NORM_TENSORS), strict=False))
-    normed = reference.allreduce([x], Norm(**tensors, **tail.norm._asdict()))
+    normed = reference.allreduce([x], Norm(**tensors, **options.norm._asdict()))
     return dict(zip(["out", "residual_out", "quant", "scales"], normed, strict=True))
 
 
-def layer(given, options, router, tactic, deterministic, tail=None):
-    choices = route(given, router) if router else given
+def layer(given, options):
+    choices = route(given, options.router) if options.router else given
     y = reference.fused_experts(
         input_of(given, "x", options),
         choices["topk_ids"],
         choices["topk_weights"],
-        experts_of(given, options),
+        experts_of(given, options.experts),
         shared=given.get("shared"),
         num_tokens=given.get("num_tokens"),
     )
-    return allreduce(given | {"x": y}, tail or Tail()) | {"out_ids": choices["topk_ids"]}
+    return allreduce(given | {"x": y}, options) | {"out_ids": choices["topk_ids"]}
 
 
 class StandIn:
@@ -75,16 +74,16 @@ class StandIn:
     def __init__(self, listed):
         self.listed = listed
 
-    def __call__(self, planner, tensors, *options):
+    def __call__(self, check, tensors, options, comm=None):
         if is_dry():
-            return execute(planner, tensors, *options)
+            return execute(check, tensors, options, comm)
         names = [name for name, tensor in tensors.items() if tensor is not None]
         with dry_run() as specs:
-            results = execute(planner, tensors, *options)
+            results = execute(check, tensors, options, comm)
         given = {name: results[name] for name in names}
         self.listed += specs
         with torch.no_grad():
-            for name, value in globals()[planner.__name__.removeprefix("plan_")](given, *options).items():
+            for name, value in globals()[check.__name__.removeprefix("check_")](given, options).items():
                 if results.get(name) is not None:
                     results[name].data.copy_(value)  # as for a kernel, autograd sees no write
         return results

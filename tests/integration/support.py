@@ -23,7 +23,7 @@ def experts_on(device, quant=None, **options):
     experts = make_experts(COUNT, HIDDEN, 128, **options)
     experts = quantize_experts(experts, quant) if quant else experts
     tensors = {name: tensor.to(device) for name, tensor in experts._tensors.items()}
-    return Experts(**tensors, **experts._options.keywords())
+    return Experts(**tensors, **experts._options._asdict())
 
 
 def router_on(device):

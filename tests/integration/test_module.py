@@ -9,8 +9,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from launch import MoeLayer, Norm, fused_experts, fused_moe
-from launch.ops import calls
-from launch.runtime import compiler, dispatch, driver
+from launch.ops import flow
+from launch.runtime import compiler, driver
 from tests.integration.support import (
     HIDDEN,
     assert_same_bits,
@@ -123,13 +123,13 @@ def test_the_compilers_cuda_graphs_replay_with_new_inputs_and_weights(device, qu
 
     layer.b2.neg_()
     wanted = layer(*batches[0])
-    monkeypatch.delattr(calls, "execute")  # a replay does not come back to Python
+    monkeypatch.delattr(flow, "execute")  # a replay does not come back to Python
     assert_same_bits(compiled(*batches[0]), wanted)
 
 
 def test_threads_share_a_layer_from_its_first_call(device):
     layer, batches = layer_on(device), [inputs_on(device, tokens) for tokens in [1, 9, 9, 300] * 4]
-    dispatch.forget_plans()
+    flow.forget_plans()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda batch: layer(*batch), batches))
     assert_same_bits(results, [layer(*batch) for batch in batches])
@@ -146,12 +146,12 @@ def test_it_follows_its_weights_to_a_second_gpu(device):
 def test_after_a_warm_up_no_call_compiles_or_loads(device, monkeypatch):
     layer, counts = layer_on(device), [*range(1, 20), 100, 129, 1000, 4097, 5000]
     if device == "cpu":
-        with dispatch.dry_run() as specs:
+        with flow.dry_run() as specs:
             layer.warm_up(5000, *inputs_on(device, 2))
-        calls.execute.listed += specs
+        flow.execute.listed += specs
     needs_gpu(device)
     monkeypatch.setattr(driver.device(layer.w2.device.index), "_functions", {})
-    dispatch.forget_plans()
+    flow.forget_plans()
     layer.warm_up(5000, *inputs_on(device, 2))
     monkeypatch.delattr(compiler, "binaries")
     for tokens in counts:

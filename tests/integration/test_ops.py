@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import launch
 from launch import Communicator, ExpertOutputs, Experts, Norm, Quantized, Router
-from launch.runtime.dispatch import dry_run
+from launch.ops.flow import dry_run
 from tests.gpu.support import SMALL
 from tests.integration.support import HIDDEN, assert_same_bits, experts_on, inputs_on, randn, router_on
 

@@ -11,10 +11,9 @@ import torch
 import launch
 from launch import Quantized
 from launch.integrations.vllm import as_experts, fused_experts, why_unsupported
-from launch.planning.tactic import Gpu
-from launch.reference.formats import encode
+from launch.problem.gpu import H100, Gpu
+from launch.reference.formats import quantize_rows
 from launch.runtime import driver
-from launch.runtime.dispatch import H100
 from tests.host.support import empty
 from tests.integration.support import COUNT, HIDDEN, assert_same_bits, choices_on, experts_on, randn
 
@@ -102,7 +101,7 @@ def test_in_place_with_a_workspace_or_quantised_input(device):
     scheme = config(FP8, block_shape=[128, 128], w1_scale=experts.w13_scale, w2_scale=experts.w2_scale)
     size = launch.workspace_size(9, as_experts(experts.w13, experts.w2, quant_config=scheme), 2)
     keywords = {"quant_config": scheme, "workspace": torch.empty(size, dtype=torch.uint8, device=device)}
-    for given in [Quantized(*encode(x.float(), experts._options.format, None)), x]:
+    for given in [Quantized(*quantize_rows(x.float(), experts._weights().w13.input_format)), x]:
         expected, out = launch.fused_experts(given, ids, weights, experts), x if given is x else x.clone()
         assert fused_experts(given, experts.w13, experts.w2, weights, ids, out=out, **keywords) is out
         assert_same_bits(out, expected)

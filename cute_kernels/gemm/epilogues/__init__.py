@@ -1,1 +1,1 @@
-"""From a tile's sums to rows of the output."""
+"""The epilogues turn a tile's accumulators into rows of the output."""

@@ -1,7 +1,7 @@
 """The epilogue of a warpgroup that has some of the tile's channels and all of its tokens.
 
 For each 64 channels, a thread holds two channels, 8 apart, of two adjacent tokens in every eight:
-`sums[4 * octet + 2 * half + token, mma]`. The output wants tokens as rows, so a few tokens at a
+`acc[4 * octet + 2 * half + token, mma]`. The output wants tokens as rows, so a few tokens at a
 time are transposed into shared memory and leave it in 16-byte vectors.
 """
 
@@ -10,19 +10,20 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from cute_kernels.gemm import product
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogues import rows
-from cute_kernels.gemm.product import Terms, Work
-from cute_kernels.numerics.quantize import block_scale, encode
+from cute_kernels.matmul.context import WorkTile
+from cute_kernels.matmul.scales import load_static_output_scale
+from cute_kernels.matmul.terms import Terms, load_channel_terms, load_token_terms, output_value
+from cute_kernels.numerics.quantize import block_scale, quantize_vector
 from cute_kernels.numerics.vectors import widen
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.invariant import Invariant
-from cute_kernels.primitives.memory import Vector, shared_array
+from cute_kernels.primitives.memory import Vector, smem_array
 from cute_kernels.primitives.scalar import divide, pack, select
-from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.quantize import BLOCK, Coding
-from cute_kernels.specs.tile import TOKEN_STEP, WARPGROUP
+from cute_kernels.specs.base import VECTOR, WARPGROUP
+from cute_kernels.specs.formats import SCALE_BLOCK, ActivationFormat
+from cute_kernels.specs.tile import TOKEN_STEP
 
 
 class Operands(NamedTuple):
@@ -35,131 +36,140 @@ class Operands(NamedTuple):
 
 
 class ChannelwiseEpilogue(Invariant):
-    """Warpgroups stage their columns apart, unless a block scale spans both: then they are one team."""
+    """Each warpgroup stages its own columns, unless a block scale spans both: then they stage together."""
 
-    def __init__(self, c: Context, group: Int32, thread: Int32) -> None:
-        spec = self.spec = c.spec
-        self.c, self.p, self.thread = c, c.p, thread
-        own_columns = spec.tile_columns // spec.sharers
-        joint = spec.coding is not None and spec.coding.scope == "block" and own_columns < BLOCK
+    def __init__(self, ctx: Context, warpgroup: Int32, thread: Int32) -> None:
+        spec = self.spec = ctx.spec
+        self.ctx, self.params, self.thread = ctx, ctx.params, thread
+        own_columns = spec.tile_columns // spec.tile.warpgroups_per_tile
+        output = spec.quantized_output
+        joint = output is not None and output.by_block and own_columns < SCALE_BLOCK
         members = 2 if joint else 1
-        self.team: Int32 | int = 0 if joint else group
-        self.member: Int32 | int = group if joint else 0
+        self.leader: Int32 | int = 0 if joint else warpgroup  # the first of those that stage together
+        self.member: Int32 | int = warpgroup if joint else 0
         self.threads, self.columns = members * WARPGROUP, members * own_columns
         self.first_vector = self.member * (own_columns // VECTOR)
-        self.column_offset = self.team * self.columns if spec.sharers > 1 else 0
-        self.buffer_bytes = members * spec.staging_bytes
+        self.column_offset = self.leader * self.columns if spec.tile.warpgroups_per_tile > 1 else 0
+        self.buffer_bytes = members * spec.epilogue_sizes.buffer_bytes
         self.chunk_tokens = self.buffer_bytes // (2 * self.columns)
-        self.staging = c.shared + spec.layout.staging + self.team * (2 * spec.staging_bytes)
-        self.terms = c.shared + spec.layout.terms + group * spec.terms_bytes
+        self.staging = ctx.smem + spec.smem.staging + self.leader * (2 * spec.epilogue_sizes.buffer_bytes)
+        self.terms = ctx.smem + spec.smem.terms + warpgroup * spec.epilogue_sizes.terms_bytes
         self.targets = self._term(len(spec.token_terms))
 
-    def fetch(self, work: Work) -> Operands:
-        """Called before the mainloop, which hides the latency."""
-        c, spec = self.c, self.spec
+    def fetch(self, work: WorkTile) -> Operands:
+        """Starts the epilogue's loads. It is called before the mainloop, which hides their latency."""
+        ctx, spec = self.ctx, self.spec
         own = [work.row(start + self.thread) for start in range(0, spec.tile.tokens, WARPGROUP)]
         halves = [(mma, half) for mma in range(spec.mmas) for half in range(2)]
         return Operands(
-            [product.load_token_terms(c, row) for row in own],
-            [product.load_channel_terms(c, work, self._column_of(mma, half), half) for mma, half in halves],
-            [product.token_of(c, row) for row in own if spec.scatter],
-            product.load_static_scale(c),
+            [load_token_terms(ctx, row) for row in own],
+            [load_channel_terms(ctx, work, self._column_of(mma, half), half) for mma, half in halves],
+            [ctx.token_of(row) for row in own if spec.scatter],
+            load_static_output_scale(ctx),
         )
 
     @cute.jit
-    def store(self, work: Work, operands: Operands, sums: cute.Tensor) -> None:
+    def store(self, work: WorkTile, operands: Operands, acc: cute.Tensor) -> None:
         self._sync()  # the last tile has left shared memory
-        self._share_tokens(operands)
+        self._stage_token_terms(operands)
         for first in cutlass.range_constexpr(0, self.spec.tile.tokens, self.chunk_tokens):
             if first < work.rows:
-                self._store_chunk(work, operands, sums, first)
+                self._store_chunk(work, operands, acc, first)
 
     def _sync(self) -> None:
-        self.c.sync_team(self.team, self.threads)
+        self.ctx.sync_epilogue(self.leader, self.threads)
 
     def _term(self, index: int) -> Int32:
         return self.terms + 4 * index * self.spec.tile.tokens
 
-    def _share_tokens(self, operands: Operands) -> None:
+    def _stage_token_terms(self, operands: Operands) -> None:
         for index, name in enumerate(self.spec.token_terms):
-            self._share(shared_array(self._term(index), Float32), [terms[name] for terms in operands.tokens])
-        self._share(shared_array(self.targets, Int32), operands.targets)
-        if self.spec.terms_bytes:
+            self._stage(smem_array(self._term(index), Float32), [terms[name] for terms in operands.tokens])
+        self._stage(smem_array(self.targets, Int32), operands.targets)
+        if self.spec.epilogue_sizes.terms_bytes:
             self._sync()
 
     @cute.jit
-    def _share(self, array: cute.Pointer, values: list[Float32] | list[Int32]) -> None:
+    def _stage(self, array: cute.Pointer, values: list[Float32] | list[Int32]) -> None:
         for i in cutlass.range_constexpr(len(values)):
             if i * WARPGROUP + self.thread < self.spec.tile.tokens:
                 array[i * WARPGROUP + self.thread] = values[i]
 
     def _vector_of(self, mma: int, half: int) -> Int32:
-        """Which eight of the team's columns this warp computes there."""
-        strip = self.c.strip(self.thread >> 5, mma)
+        """Returns which eight of the staged columns this warp has in that MMA and half."""
+        strip = self.ctx.strip(self.thread >> 5, mma)
         return self.first_vector + (strip if self.spec.gated else 2 * strip + half)
 
     def _column_of(self, mma: int, half: int) -> Int32:
-        """Within the tile."""
+        """Returns the thread's column of the tile in that MMA and half."""
         return self.column_offset + self._vector_of(mma, half) * VECTOR + ((self.thread & 31) >> 2)
 
     def _staged(self, token: Int32, vector: Int32) -> Int32:
-        """A byte offset, swizzled so that eight tokens' copies of one vector share no bank."""
+        """Returns a byte offset, swizzled so that eight tokens' copies of one vector share no bank."""
         swizzle = token & 7 if self.columns >= 64 else (token >> 1) & 3
         return token * (2 * self.columns) + 16 * (vector ^ swizzle)
 
-    def _finish(self, operands: Operands, sums: cute.Tensor, octet: int) -> list[list[Int32]]:
-        """The thread's two tokens of an octet as packed outputs, by MMA and then by half."""
+    def _finish(self, operands: Operands, acc: cute.Tensor, octet: int) -> list[list[Int32]]:
+        """Returns the thread's two tokens of an octet as packed outputs, by MMA and then by half."""
         spec, first = self.spec, 32 * octet + 8 * (self.thread & 3)
         pairs = {
-            name: memory.load_shared_pair(self._term(i) + first) for i, name in enumerate(spec.token_terms)
+            name: memory.load_smem_floats(self._term(i) + first) for i, name in enumerate(spec.token_terms)
         }
 
         def output(mma: int, halves: tuple[int, ...], token: int) -> Float32:
-            totals = [sums[4 * octet + 2 * half + token, mma] for half in halves]
+            totals = [acc[4 * octet + 2 * half + token, mma] for half in halves]
             channels = [operands.channels[2 * mma + half] for half in halves]
-            return product.output(self.c, totals, channels, {name: pairs[name][token] for name in pairs})
+            return output_value(self.ctx, totals, channels, {name: pairs[name][token] for name in pairs})
 
         sources = [(0, 1)] if spec.gated else [(0,), (1,)]
         return [
-            [pack(spec.dtype, output(mma, halves, 0), output(mma, halves, 1)) for halves in sources]
+            [pack(spec.out_dtype, output(mma, halves, 0), output(mma, halves, 1)) for halves in sources]
             for mma in range(spec.mmas)
         ]
 
-    def _store_chunk(self, work: Work, operands: Operands, sums: cute.Tensor, first: int) -> None:
-        """Chunks alternate between two buffers, so one barrier for each is enough."""
+    def _store_chunk(self, work: WorkTile, operands: Operands, acc: cute.Tensor, first: int) -> None:
+        """Stages and stores a few tokens. Chunks alternate between two buffers, so each needs one barrier."""
         buffer = self.staging + first // self.chunk_tokens % 2 * self.buffer_bytes
         count = min(self.chunk_tokens, self.spec.tile.tokens - first)
         for token in range(0, count, TOKEN_STEP):
-            lower, upper = (self._finish(operands, sums, (first + token) // 8 + i) for i in range(2))
+            lower, upper = (self._finish(operands, acc, (first + token) // 8 + i) for i in range(2))
             for mma in range(self.spec.mmas):
                 for half, pair in enumerate(zip(lower[mma], upper[mma], strict=True)):
                     offset = self._staged(self.thread & 15, self._vector_of(mma, half))
-                    memory.store_transposed(buffer + offset + token * 2 * self.columns, *pair)
+                    memory.stmatrix_x2_transposed(buffer + offset + token * 2 * self.columns, *pair)
         self._sync()
 
         own_token, vector = divide(self.member * WARPGROUP + self.thread, self.columns // VECTOR)
         column = work.first_column + self.column_offset + vector * VECTOR
         source = buffer + self._staged(own_token, vector)
         tokens = range(0, count, self.threads * VECTOR // self.columns)
-        vectors = [memory.load_shared_vector(source + token * 2 * self.columns) for token in tokens]
+        vectors = [memory.load_smem_vector(source + token * 2 * self.columns) for token in tokens]
         for token, words in zip(tokens, vectors, strict=True):
             row = first + token + own_token
-            target, wanted = self._target(work, row), (row < work.rows) & (column < self.p.columns)
-            if self.spec.coding:
-                self._store_codes(self.spec.coding, operands, words, target, column, wanted)
+            target, wanted = self._target(work, row), (row < work.rows) & (column < self.params.columns)
+            if self.spec.quantized_output:
+                self._store_codes(self.spec.quantized_output, operands, words, target, column, wanted)
             else:
-                rows.write_vector(self.c, target, 2 * column, words, wanted)
+                rows.write_vector(self.ctx, target, 2 * column, words, wanted)
 
     def _store_codes(
-        self, coding: Coding, operands: Operands, words: Vector, row: Int32, column: Int32, wanted: Boolean
+        self,
+        output: ActivationFormat,
+        operands: Operands,
+        words: Vector,
+        row: Int32,
+        column: Int32,
+        wanted: Boolean,
     ) -> None:
-        values = widen(self.spec.dtype, [select(wanted, word, 0) for word in words])
-        scale = operands.static_scale if coding.scope == "static" else block_scale(values)
-        memory.store_pair(product.address_of(self.c, row, column), encode(coding, values, scale), wanted)
-        if coding.scope == "block":
-            rows.store_block_scale(self.c, row, column, scale, wanted & (column & (BLOCK - 1) == 0))
+        values = widen(self.spec.out_dtype, [select(wanted, word, 0) for word in words])
+        scale = operands.static_scale if output.scope == "static" else block_scale(values)
+        memory.store_words(
+            self.ctx.output_address(row, column), quantize_vector(output, values, scale), wanted
+        )
+        if output.scope == "block":
+            rows.store_block_scale(self.ctx, row, column, scale, wanted & (column & (SCALE_BLOCK - 1) == 0))
 
-    def _target(self, work: Work, row: Int32) -> Int32:
+    def _target(self, work: WorkTile, row: Int32) -> Int32:
         if self.spec.scatter:
-            return shared_array(self.targets, Int32)[cutlass.min(row, self.spec.tile.tokens - 1)]
+            return smem_array(self.targets, Int32)[cutlass.min(row, self.spec.tile.tokens - 1)]
         return work.first_row + row

@@ -1,1 +1,1 @@
-"""From the pipeline's stages to a tile's sums, in the registers where the epilogues expect them."""
+"""Each mainloop turns a tile's stages into accumulators, in the registers where WGMMA would leave them."""

@@ -1,7 +1,7 @@
-"""One tile's product by `mma.sync`, on any architecture.
+"""Multiplies one tile with `mma.sync`, on any architecture.
 
-A warp takes the rows that it would have in a WGMMA, and so ends with the same sums in the same registers.
-It holds its rows of a slice, and passes the other operand by them, 16 rows at a time.
+A warp takes the rows of A that it would have in a WGMMA, and so ends with the same accumulators in the same
+registers. It holds its fragments of a slice of A, and passes B by them in strips of 16 rows.
 """
 
 import itertools
@@ -10,112 +10,107 @@ from collections.abc import Iterator
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
-from cute_kernels.primitives import mma, tma
+from cute_kernels.gemm.orientations import orientation_of
+from cute_kernels.matmul import fragments
+from cute_kernels.primitives import tma
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector
-from cute_kernels.primitives.pipeline import Position, arrive
-from cute_kernels.primitives.scalar import multiply_add
+from cute_kernels.primitives.mma import mma_sync
+from cute_kernels.primitives.pipeline import PipelineState, warp_arrive
+from cute_kernels.primitives.scalar import fma
 from cute_kernels.primitives.warp import warp_index
-from cute_kernels.specs.gemm import SLICE_BYTES
+from cute_kernels.specs.matmul import SLICE_BYTES
 from cute_kernels.specs.tile import MMA_ROWS
 
-_OCTET, _STRIP = 8, 16
-Held = dict[int, list[Vector]]  # the warp's strips, by their column of `sums`
+_OCTET, _STRIP = 8, 16  # rows: the N and the M of one MMA
+AFragments = dict[int, list[Vector]]  # the warp's strips of A, by their column of `acc`
 
 
 class _Mainloop(Invariant):
-    def __init__(self, c: Context, group: Int32, octets: int) -> None:
-        """`octets` are those of a passing strip that can matter."""
-        spec, lane = c.spec, cute.arch.lane_idx()
-        self.c, self.spec, self.octets = c, spec, octets
-        self.group = group if spec.sharers > 1 else Int32(0)
-        self.widens = spec.operand_dtype == "e4m3"
-        self.dtype = "float16" if self.widens else spec.operand_dtype
-        self.width, self.mmas = (spec.tile.channels, 1) if spec.tokenwise else (spec.tile.tokens, spec.mmas)
-        self.first_row = self.group * (self.mmas * MMA_ROWS) + (warp_index() & 3) * _STRIP
-        self.strip_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
-        self.octet_byte = (lane & 7) * SLICE_BYTES + 16 * ((lane >> 3) ^ (lane & 7))
+    def __init__(self, ctx: Context, warpgroup: Int32, octets: int) -> None:
+        """Multiplies so many of the two octets in each strip of B."""
+        lane = cute.arch.lane_idx()
+        self.ctx, self.spec, self.octets = ctx, ctx.spec, octets
+        self.orientation = orientation_of(ctx)
+        self.warpgroup = warpgroup if ctx.spec.tile.warpgroups_per_tile > 1 else Int32(0)
+        self.first_row = self.warpgroup * (self.orientation.a_tiles * MMA_ROWS) + (warp_index() & 3) * _STRIP
+        self.a_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
+        row, chunk, byte = fragments.input_place(ctx.spec, lane)
+        self.b_byte = row * SLICE_BYTES + 16 * (chunk ^ row) + byte
 
-    def _load_strip(self, slice_: Int32, row: Int32 | int) -> Iterator[Vector]:
-        """The first operand of each MMA along K."""
-        for k in range(0, SLICE_BYTES, mma.MMA_BYTES):
-            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.strip_byte ^ k))
-            yield from mma.widen_codes(loaded) if self.widens else [loaded]
+    def _load_a(self, a_slice: Int32, row: Int32) -> list[Vector]:
+        return list(
+            fragments.a_fragments(self.spec, lambda k: a_slice + row * SLICE_BYTES + (self.a_byte ^ k))
+        )
 
-    def _load_octet(self, slice_: Int32, row: int) -> Iterator[Vector]:
-        """The second operand of each MMA along K."""
-        for k in range(0, SLICE_BYTES, 2 * mma.MMA_BYTES):
-            loaded = mma.load_fragments(slice_ + row * SLICE_BYTES + (self.octet_byte ^ k))
-            yield from map(mma.widen_word, loaded) if self.widens else [loaded[:2], loaded[2:]]
+    def _load_b(self, b_slice: Int32, row: int) -> Iterator[Vector]:
+        def address_of(index: int, k: int) -> Int32:
+            return b_slice + (index * self.orientation.b_rows + row) * SLICE_BYTES + (self.b_byte ^ k)
 
-    def _factors(self, stage: Int32, index: int, mmas: list[int], strip: range) -> list[list[Float32]]:
-        if self.spec.tokenwise:
-            return [scales.tokenwise_factors(self.c, stage, index, strip)]
-        return scales.channelwise_factors(self.c, stage, index, self.group, mmas, strip)
+        return (fragments.b_fragment(self.spec, words) for words in fragments.b_words(self.spec, address_of))
 
     def _add_strip(
-        self, sums: cute.Tensor, held: Held, passing: Int32, first: int, stage: Int32, index: int
+        self, acc: cute.Tensor, a: AFragments, b_slice: Int32, first: int, stage: Int32, index: int
     ) -> None:
-        scaled = self.spec.block_scaled
-        places = {m: [(m * self.width + first) // 2 + i for i in range(4 * self.octets)] for m in held}
-        parts = {m: [Float32(0.0) if scaled else sums[place] for place in places[m]] for m in held}
-        octets = [self._load_octet(passing, first + _OCTET * octet) for octet in range(self.octets)]
+        """Adds the product with the strip of B that starts at row `first`."""
+        scaled, width = self.spec.weights.by_block, self.orientation.b_rows
+        places = {m: [(m * width + first) // 2 + i for i in range(4 * self.octets)] for m in a}
+        partial_accs = {m: [Float32(0.0) if scaled else acc[place] for place in places[m]] for m in a}
+        octets = [self._load_b(b_slice, first + _OCTET * octet) for octet in range(self.octets)]
         for k, b in enumerate(zip(*octets, strict=True)):
-            for (m, part), octet in itertools.product(parts.items(), range(self.octets)):
+            for (m, partial), octet in itertools.product(partial_accs.items(), range(self.octets)):
                 own = slice(4 * octet, 4 * octet + 4)
-                part[own] = mma.multiply(self.dtype, held[m][k], b[octet], part[own])
-        factors = self._factors(stage, index, [*held], range(first, first + _STRIP)) if scaled else []
-        for n, (m, part) in enumerate(parts.items()):
+                partial[own] = mma_sync(fragments.mma_dtype(self.spec), a[m][k], b[octet], partial[own])
+        strip = range(first, first + _STRIP)
+        factors = self.orientation.factors(stage, index, self.warpgroup, [*a], strip) if scaled else []
+        for n, (m, partial) in enumerate(partial_accs.items()):
             for i, place in enumerate(places[m]):
-                sums[place] = multiply_add(part[i], factors[n][i], sums[place]) if scaled else part[i]
+                acc[place] = fma(partial[i], factors[n][i], acc[place]) if scaled else partial[i]
 
-    def _hold(self, slice_: Int32, mmas: range) -> Held:
-        return {m: list(self._load_strip(slice_, self.first_row + m * MMA_ROWS)) for m in mmas}
+    def _load_strips(self, a_slice: Int32, a_tiles: range) -> AFragments:
+        return {m: self._load_a(a_slice, self.first_row + m * MMA_ROWS) for m in a_tiles}
 
     @cute.jit
-    def _pass_strips(self, sums: cute.Tensor, rows: Int32, stage: Int32, index: int, mmas: range) -> None:
-        own, passing = self.c.weights_slice(stage, index), self.c.tokens_slice(stage, index)
-        if cutlass.const_expr(self.spec.tokenwise):
-            own, passing = passing, own
-        held = self._hold(own, mmas)
-        self._add_strip(sums, held, passing, 0, stage, index)
-        for first in cutlass.range_constexpr(_STRIP, self.width, _STRIP):
-            if first < rows:
-                self._add_strip(sums, held, passing, first, stage, index)
+    def _add_slice(self, acc: cute.Tensor, b_rows: Int32, stage: Int32, index: int, a_tiles: range) -> None:
+        a_slice, b_slice = self.orientation.operand_slices(stage, index)
+        a = self._load_strips(a_slice, a_tiles)
+        self._add_strip(acc, a, b_slice, 0, stage, index)
+        for first in cutlass.range_constexpr(_STRIP, self.orientation.b_rows, _STRIP):
+            if first < b_rows:
+                self._add_strip(acc, a, b_slice, first, stage, index)
 
-    def add_stage(self, sums: cute.Tensor, rows: Int32, stage: Int32) -> None:
-        """`rows` are those of the passing operand that can matter."""
-        if self.spec.tokenwise:
-            rows = self.c.p.columns * (1 + self.spec.gated)
-        # Half an SM lacks the registers for two 8-bit strips, widened or beside their scales.
-        together = 1 if self.spec.quant and self.spec.blocks_per_sm > 1 else self.mmas
-        for index, first in itertools.product(range(self.spec.slices), range(0, self.mmas, together)):
-            self._pass_strips(sums, rows, stage, index, range(first, first + together))
+    def add_stage(self, acc: cute.Tensor, tokens: Int32, stage: Int32) -> None:
+        b_rows, a_tiles = self.orientation.live_b_rows(tokens), self.orientation.a_tiles
+        # Half an SM lacks the registers for two strips of quantised weights, widened or beside their scales.
+        together = 1 if self.spec.weights.scales and self.spec.blocks_per_sm > 1 else a_tiles
+        for index, first in itertools.product(range(self.spec.slices), range(0, a_tiles, together)):
+            self._add_slice(acc, b_rows, stage, index, range(first, first + together))
 
 
 @cute.jit
-def _add_stages(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position, octets: int) -> None:
-    mainloop = _Mainloop(c, group, octets)
-    for _ in cutlass.range(c.steps, unroll=1):
-        c.ring.wait_full(at)
-        mainloop.add_stage(sums, rows, at.stage)
+def _add_stages(
+    ctx: Context, warpgroup: Int32, acc: cute.Tensor, rows: Int32, state: PipelineState, octets: int
+) -> None:
+    mainloop = _Mainloop(ctx, warpgroup, octets)
+    for _ in cutlass.range(ctx.steps, unroll=1):
+        ctx.pipeline.consumer_wait(state)
+        mainloop.add_stage(acc, rows, state.stage)
         tma.fence_async_proxy()  # or TMA could refill the stage while `ldmatrix` is still reading it
-        arrive(c.ring.empty(at))
-        at = c.ring.next(at)
+        warp_arrive(ctx.pipeline.empty(state))
+        state = ctx.pipeline.next(state)
 
 
 @cute.jit
-def run(c: Context, group: Int32, sums: cute.Tensor, rows: Int32, at: Position) -> None:
-    """Reads of shared memory limit the narrowest tile, so it has a second loop for 8 tokens or fewer."""
-    # After a `fill`, sm100 would keep the sums in pairs, and copy them in and out of every MMA.
-    for i in cutlass.range_constexpr(cute.size(sums)):
-        sums[i] = sums.element_type(0)
-    if cutlass.const_expr(c.spec.tile.tokens > _STRIP):  # noqa: SIM114
-        _add_stages(c, group, sums, rows, at, 2)
+def run(ctx: Context, warpgroup: Int32, acc: cute.Tensor, rows: Int32, state: PipelineState) -> None:
+    """Fills `acc`. Reads of shared memory limit the narrowest tile, so it has a second loop for 8 tokens."""
+    # After a `fill`, sm100 would keep the accumulators in pairs, and copy them in and out of every MMA.
+    for i in cutlass.range_constexpr(cute.size(acc)):
+        acc[i] = acc.element_type(0)
+    if cutlass.const_expr(ctx.spec.tile.tokens > _STRIP):  # noqa: SIM114
+        _add_stages(ctx, warpgroup, acc, rows, state, 2)
     elif rows > _OCTET:
-        _add_stages(c, group, sums, rows, at, 2)
+        _add_stages(ctx, warpgroup, acc, rows, state, 2)
     else:
-        _add_stages(c, group, sums, rows, at, 1)
-    c.hand_over(group)
+        _add_stages(ctx, warpgroup, acc, rows, state, 1)
+    ctx.release_tensor_cores(warpgroup)

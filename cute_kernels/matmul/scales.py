@@ -1,0 +1,51 @@
+"""Where the operands' scales lie in global memory."""
+
+import cutlass
+from cutlass import Float32, Int32, Int64, Uint8
+
+from cute_kernels.matmul.context import Matmul, WorkTile
+from cute_kernels.primitives.memory import global_array, load_word
+from cute_kernels.primitives.scalar import bits_float, divide, divide_up, select
+from cute_kernels.specs.matmul import SLICE
+
+_FP32_MANTISSA_BITS = 23
+_SMALLEST_UE8M0 = 1 << 22  # the bits of 2**-127, which is subnormal in fp32
+
+
+def clamp_block(ctx: Matmul, block: Int32) -> Int32:
+    """Returns the index of a scale block along K. Past K the operands are zero, so the last one serves."""
+    return cutlass.min(block, divide_up(ctx.params.depth, SLICE) - 1)
+
+
+def weight_scale_index(ctx: Matmul, work: WorkTile, column: Int32, half: Int32 | int) -> Int32:
+    """Returns the index of the first scale of a tile's column. `half` picks a row of a gated pair."""
+    layout, scales = ctx.params.weight_scales, ctx.spec.weights.scales
+    row = cutlass.min(work.first_column + column, ctx.params.columns - 1) * layout.column_step
+    if ctx.spec.gated:
+        row += half * layout.pair_step
+    if scales and scales.rows > 1:
+        row = divide(row, scales.rows)[0]
+    return work.expert * layout.expert_stride + row * layout.row_stride
+
+
+def token_scale_address(ctx: Matmul, token: Int32) -> Int64:
+    return ctx.params.x_scales.base + 4 * Int64(token) * ctx.params.x_scales.row_stride
+
+
+def load_weight_scale(ctx: Matmul, index: Int32) -> Int32:
+    """Returns a scale's bits as they are stored, so that nothing waits for the load yet."""
+    base = ctx.params.weight_scales.base
+    if ctx.spec.weights.has_ue8m0_scales:
+        return Int32(global_array(base, Uint8)[index])
+    return load_word(base + 4 * Int64(index))
+
+
+def weight_scale_value(ctx: Matmul, bits: Int32) -> Float32:
+    if ctx.spec.weights.has_ue8m0_scales:
+        bits = select(bits > 0, bits << _FP32_MANTISSA_BITS, _SMALLEST_UE8M0)
+    return bits_float(bits)
+
+
+def load_static_output_scale(ctx: Matmul) -> Float32 | None:
+    output = ctx.spec.quantized_output
+    return global_array(ctx.params.out_scales, Float32)[0] if output and output.scope == "static" else None

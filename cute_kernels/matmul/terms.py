@@ -1,0 +1,73 @@
+"""Turns accumulators into outputs, with the terms of their tokens and channels: scales, biases and so on."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Int64
+
+from cute_kernels.matmul.context import Matmul, WorkTile
+from cute_kernels.matmul.scales import token_scale_address, weight_scale_index
+from cute_kernels.numerics.activations import activate
+from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.scalar import select
+
+Terms = dict[str, Float32]  # by the names in `spec.token_terms` or `spec.channel_terms`
+
+
+def load_token_terms(ctx: Matmul, row: Int32) -> Terms:
+    def weight() -> Float32:
+        return global_array(ctx.params.order.weight_of_row, Float32)[row]
+
+    def scale() -> Float32:
+        token = ctx.token_of(row) if ctx.spec.gather else row
+        return global_array(token_scale_address(ctx, token), Float32)[0]
+
+    loads = {"weight": weight, "scale": scale}
+    return {name: loads[name]() for name in ctx.spec.token_terms}
+
+
+def load_channel_terms(ctx: Matmul, work: WorkTile, tile_column: Int32, half: Int32 | int) -> Terms:
+    """Returns the terms of one weight row. `half` picks a row of a gated pair.
+
+    Past the last column the weights are zero, and so is the bias.
+    """
+    params, column = ctx.params, work.first_column + tile_column
+    clamped, expert = cutlass.min(column, params.columns - 1), Int64(work.expert)
+
+    def scale() -> Float32:
+        index = weight_scale_index(ctx, work, tile_column, half)
+        return global_array(params.weight_scales.base, Float32)[index]
+
+    def bias() -> Float32:
+        base, expert_stride, column_stride, pair_stride = params.bias
+        index = expert * expert_stride + Int64(clamped * column_stride + half * pair_stride)
+        return select(column < params.columns, Float32(global_array(base, ctx.spec.bias_dtype)[index]), 0.0)
+
+    def smoothing() -> Float32:
+        base, expert_stride = params.smoothing
+        return global_array(base, Float32)[expert * expert_stride + Int64(clamped)]
+
+    loads = {"scale": scale, "bias": bias, "smoothing": smoothing}
+    return {name: loads[name]() for name in ctx.spec.channel_terms}
+
+
+def output_value(
+    ctx: Matmul, acc: Sequence[Float32 | Int32], channels: Sequence[Terms], token: Terms
+) -> Float32:
+    """Returns one element of the output, from one channel's accumulator or from a gated pair's."""
+    spec = ctx.spec
+
+    def linear(value: Float32, channel: Terms) -> Float32:
+        if "scale" in channel:
+            value = value * channel["scale"]
+        if "scale" in token:
+            value = value * token["scale"]
+        if spec.weighting == "before_bias":
+            value *= token["weight"]
+        if spec.bias_dtype:
+            value += channel["bias"]
+        return value * token["weight"] if spec.weighting == "after_bias" else value
+
+    inputs = [linear(Float32(total), channel) for total, channel in zip(acc, channels, strict=True)]
+    value = activate(spec.activation, inputs, ctx.params.limit) if spec.activation else inputs[0]
+    return value * channels[0]["smoothing"] if spec.smoothing else value

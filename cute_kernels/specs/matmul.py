@@ -1,0 +1,125 @@
+"""What a matmul of experts' weights and tokens computes, whether the tiled or the decode kernels run it."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cute_kernels.specs.base import Address, Float, Int, Long
+from cute_kernels.specs.formats import ActivationFormat, WeightFormat
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
+Weighting = Literal["before_bias", "after_bias"]
+
+# Operands move in slices: 128 bytes of K from each row, which is the width of the 128-byte swizzle.
+SLICE_BYTES = 128
+SLICE = SLICE_BYTES // 2  # in 16-bit words, the unit in which kernels count K whatever the format
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    gate: Literal["first", "second"] | None  # which of a pair of weight rows is the gate
+    clamped: bool
+
+
+class OrderParams(NamedTuple):
+    """The sort's results. A row is one of a token's choices, and rows are grouped by expert."""
+
+    offsets: Address = 0  # int32 [experts + 1]: each expert's first row
+    token_of_row: Address = 0
+    weight_of_row: Address = 0  # the routing weights
+
+
+class BiasParams(NamedTuple):
+    base: Address = 0
+    expert_stride: Long = 0
+    column_stride: Int = 1
+    pair_stride: Int = 0  # from the first row of a gated pair to the second
+
+
+class InputScaleParams(NamedTuple):
+    base: Address = 0
+    row_stride: Long = 0
+    block_stride: Long = 0
+
+
+class WeightScaleParams(NamedTuple):
+    """Half h of output column c has the scales of weight row `c * column_step + h * pair_step`."""
+
+    base: Address = 0
+    expert_stride: Int = 0
+    row_stride: Int = 0  # from one row of scales to the next
+    block_stride: Int = 0  # along K
+    column_step: Int = 0
+    pair_step: Int = 0
+
+
+class SmoothingParams(NamedTuple):
+    base: Address = 0  # fp32: a factor for each output column
+    expert_stride: Long = 0
+
+
+class MatmulParams(NamedTuple):
+    order: OrderParams
+    x: Address
+    x_pitch: Int
+    bias: BiasParams
+    out: Address
+    out_pitch: Int
+    experts: Int
+    rows: Int
+    columns: Int  # of the output
+    depth: Int  # 16-bit words in a row of the weights
+    limit: Float  # of a clamped activation
+    x_scales: InputScaleParams
+    weight_scales: WeightScaleParams
+    smoothing: SmoothingParams
+    out_scales: Address  # a static scale to read, or fp32 [blocks, rows] to write
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulSpec:
+    """Computes out[row] = activation(weights[expert] @ x[row] + bias), with the row's routing weight."""
+
+    weights: WeightFormat
+    input: ActivationFormat  # as it is multiplied. A static scale is one for each token, with a stride of 0.
+    out_dtype: str  # the 16-bit type that results are rounded to
+    quantized_output: ActivationFormat | None = None  # what they are then quantised to
+    gather: bool = False  # a row's input is x[token_of_row[row]]
+    activation: Activation | None = None
+    bias_dtype: str | None = None
+    weighting: Weighting | None = None  # where the routing weight is applied
+    smoothing: bool = False  # each output column has a factor
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gate is not None
+
+    @property
+    def weight_only(self) -> bool:
+        """Returns whether the weights must be converted to the input's type before they are multiplied."""
+        return self.weights.element != self.input.element
+
+    @property
+    def input_ratio(self) -> int:
+        """Returns how many slices of the input span the same K as one slice of the weights."""
+        return self.input.bits // self.weights.bits
+
+    @property
+    def scales_in_epilogue(self) -> bool:
+        """Returns whether the accumulators still lack their scales when they reach the epilogue."""
+        return False
+
+    @property
+    def token_terms(self) -> list[str]:
+        """Returns the names of the values that the epilogue loads for each token."""
+        needed = {
+            "weight": self.weighting is not None,
+            "scale": self.scales_in_epilogue and self.input.is_quantized,
+        }
+        return [name for name, is_needed in needed.items() if is_needed]
+
+    @property
+    def channel_terms(self) -> list[str]:
+        """Returns the names of the values that the epilogue loads for each weight row."""
+        needed = {"scale": self.scales_in_epilogue, "bias": self.bias_dtype, "smoothing": self.smoothing}
+        return [name for name, is_needed in needed.items() if is_needed]

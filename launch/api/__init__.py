@@ -1,0 +1,1 @@
+"""The public calls and their value types. Import them from `launch`."""

@@ -1,0 +1,112 @@
+"""A layer's weights, and all that says how to compute with them."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from launch.arguments.operands import INTEGERS, is_traced, operands_of
+from launch.problem.weights import SCALES, ExpertOptions, Weights, check_weights
+from launch.runtime.constants import int32_constant
+
+_OAI_LIMIT = 7.0
+
+
+class _Derived:
+    """Declares attributes that are not fields, so that `dataclasses.replace` and `asdict` leave them out."""
+
+    _options: ExpertOptions
+    _tensors: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experts(_Derived):
+    """The experts that this GPU holds. The tensors are used in place and never copied.
+
+    Args:
+        w13: `[E, 2I, H]` gate and up weights, or `[E, I, H]` if not `gated`. bf16 or fp16,
+            or with `quant` float8_e4m3fn or int8.
+        w2: `[E, H, I]` down weights, of the same type.
+        b13: `[E, 2I]` or `[E, I]` bias, ordered as the rows of `w13`.
+        b2: `[E, H]` bias, added before the routing weight.
+        activation: "silu", "gelu", "gelu_tanh", "relu2", or gpt-oss's "swiglu_oai".
+        gated: Whether h is `activation(gate) * up`, or the activation of a single product.
+        layout: The rows of `w13`: "gate_up", "up_gate", or "interleaved" with the gate first.
+        limit: Clamps the gate from above, and up from both sides. 7 by default for "swiglu_oai".
+        weight_on_input: The routing weight scales an expert's input, not its output.
+        expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
+        expert_mask: The same as flags: `w13` holds the flagged experts, in order. It is read
+            once, here, which waits for the device.
+        quant: "fp8_block", "fp8_tensor", "fp8_channel" or "int8_channel".
+        w13_scale, w2_scale: A weight is its code times its scale. By block `[E, rows / 128, columns / 128]`,
+            rounded up; by channel `[E, rows]`; by tensor `[E]`, or `[E, 2]` for the halves of `w13`.
+        x_scale, h_scale: One fp32 each, to quantise x or h with, in place of a scale for each token.
+        h_smooth: fp32 `[E, I]` or `[I]`. It multiplies h before that is quantised.
+        input_quant: "auto" quantises x and h to the type of 8-bit weights, and "fp8" insists on FP8.
+            "none" leaves them in 16 bits, so that only the weights are quantised.
+    """
+
+    w13: Tensor
+    w2: Tensor
+    _: KW_ONLY
+    b13: Tensor | None = None
+    b2: Tensor | None = None
+    activation: str = "silu"
+    gated: bool = True
+    layout: str = "gate_up"
+    limit: float | None = None
+    weight_on_input: bool = False
+    expert_map: Tensor | None = None
+    expert_mask: Tensor | None = None
+    quant: str | None = None
+    w13_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
+    x_scale: Tensor | None = None
+    h_scale: Tensor | None = None
+    h_smooth: Tensor | None = None
+    input_quant: str = "auto"
+
+    def __post_init__(self) -> None:
+        limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
+        options = ExpertOptions(
+            self.activation,
+            self.gated,
+            self.layout,
+            limit,
+            self.weight_on_input,
+            self.quant,
+            self.input_quant,
+        )
+        tensors = {"w13": self.w13, "w2": self.w2, "b13": self.b13, "b2": self.b2, "expert_map": self._map()}
+        tensors |= {name: getattr(self, name) for name in SCALES}
+        object.__setattr__(self, "_options", options)
+        object.__setattr__(self, "_tensors", {name: t for name, t in tensors.items() if t is not None})
+        if not is_traced():  # else the call checks them, when it runs
+            self._weights()
+
+    def __repr__(self) -> str:
+        shapes = f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}"
+        return f"Experts({shapes}, {self.quant or self.w2.dtype}, {self.activation})"
+
+    def _weights(self) -> Weights:
+        """Checks the tensors as they are now, and returns their description."""
+        return check_weights(operands_of(self._tensors), self._options)
+
+    def _map(self) -> Tensor | None:
+        if self.expert_mask is None:
+            return self.expert_map
+        if self.expert_map is not None:
+            raise ValueError("expert_map and expert_mask were both given; give one")
+        if not is_traced():
+            self._check_mask(self.expert_mask)
+        held = self.expert_mask != 0
+        local_ids = torch.where(held, held.cumsum(0) - 1, -1).to(torch.int32)
+        if is_traced() or local_ids.is_meta:
+            return local_ids
+        return int32_constant(tuple(local_ids.tolist()), local_ids.device)
+
+    def _check_mask(self, mask: Tensor) -> None:
+        given = operands_of({"w2": self.w2, "expert_mask": mask})
+        given["expert_mask"].expect({"all experts": None}, [torch.bool, torch.uint8, *INTEGERS])
+        if not mask.is_meta and (count := int(mask.count_nonzero())) != len(self.w2):
+            raise ValueError(f"expert_mask flags {count} experts, but w2 holds {len(self.w2)}")

@@ -1,0 +1,13 @@
+"""The formats of weights. Each has a module, and everything else finds them through `FORMATS`."""
+
+from launch.formats.base import Format
+from launch.formats.dense import DENSE
+from launch.formats.fp8 import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR
+from launch.formats.int8 import INT8_CHANNEL
+
+FORMATS: dict[str, Format] = {form.name: form for form in (FP8_BLOCK, FP8_TENSOR, FP8_CHANNEL, INT8_CHANNEL)}
+
+
+def format_named(quant: str | None) -> Format:
+    """Returns the format that `Experts(quant=)` names."""
+    return DENSE if quant is None else FORMATS[quant]

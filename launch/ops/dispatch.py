@@ -1,0 +1,52 @@
+"""Sends each kind of problem to its own selection and its own planner."""
+
+from typing import Any
+
+from typing_extensions import assert_never
+
+from launch.planning import steps
+from launch.planning.layer import plan_layer
+from launch.planning.plan import Plan
+from launch.problem import AllreduceProblem, GemmProblem, LayerProblem, Problem, RouteProblem, SortProblem
+from launch.problem.gpu import Gpu
+from launch.problem.layer import Constraints
+from launch.scheduling.layer import select_layer, select_step
+from launch.scheduling.tiled import select_sort
+from launch.tuning.selection import tactic_for
+from launch.tuning.strategies import strategy_for
+
+
+def select(gpu: Gpu, problem: Problem) -> Any:
+    """Returns all of a call's decisions, in the record that its kind of planner takes."""
+    match problem:
+        case LayerProblem(tokens=tokens, shape=shape, constraints=constraints):
+            strategy = strategy_for(problem.finalize, tokens, shape.hidden, constraints.batch_invariant)
+            return select_layer(gpu, problem, tactic_for(gpu, shape, tokens, constraints), strategy)
+        case GemmProblem():
+            return select_step(
+                gpu, problem, tactic_for(gpu, problem.shape, problem.tokens, Constraints(problem.tactic))
+            )
+        case AllreduceProblem():
+            return strategy_for(problem.finalize, problem.tokens, problem.hidden)
+        case SortProblem():
+            return select_sort(problem.routing, problem.tokens)
+        case RouteProblem():
+            return None
+        case _:
+            assert_never(problem)
+
+
+def plan(gpu: Gpu, problem: Problem, schedule: Any) -> Plan:
+    match problem:
+        case LayerProblem():
+            return plan_layer(gpu, problem, schedule)
+        case GemmProblem():
+            return (steps.plan_gemm1 if problem.is_gemm1 else steps.plan_gemm2)(gpu, problem, schedule)
+        case AllreduceProblem():
+            return steps.plan_allreduce(gpu, problem, schedule)
+        case SortProblem():
+            return steps.plan_sort(problem, schedule)
+        case RouteProblem():
+            return steps.plan_route(problem)
+        case _:
+            assert_never(problem)

@@ -1,0 +1,106 @@
+"""Where rows of activations lie. They are used in place, unless vectors cannot reach them: then a copy is."""
+
+from typing import NamedTuple
+
+import torch
+
+from cute_kernels.specs.base import VECTOR
+from cute_kernels.specs.matmul import InputScaleParams
+from cute_kernels.specs.rows import CopyParams, CopySpec
+from launch.arguments.checks import INT32_LIMIT
+from launch.arguments.names import COPIES
+from launch.arguments.operands import Operand
+from launch.planning.plan import Launch, Plan, Ref, address_of, named
+from launch.problem.activations import Input
+from launch.problem.weights import Matrix
+
+
+class Rows(NamedTuple):
+    """A 16-bit matrix whose rows can be accessed in 16-byte vectors."""
+
+    base: Ref
+    pitch: int
+
+    def from_column(self, column: int) -> "Rows":
+        return Rows(self.base.plus(2 * column), self.pitch)
+
+
+class QuantizedRows(NamedTuple):
+    """A matrix of 8-bit codes, and its scales."""
+
+    base: Ref
+    pitch: int
+    scales: InputScaleParams
+
+
+class Output(NamedTuple):
+    """Where launches write one of the call's results."""
+
+    rows: Rows
+    copy_back: Launch | None = None  # to the caller's view, if `rows` are a packed copy of that
+
+    def finish(self, plan: Plan) -> None:
+        """Is called once the launches that write the rows have been added."""
+        if self.copy_back:
+            plan.add(self.copy_back)
+
+
+def scratch_rows(plan: Plan, buffer: str, rows: int, columns: int) -> Rows:
+    return Rows(plan.scratch(buffer, 2 * rows * columns), 2 * columns)
+
+
+def _in_place(matrix: Operand, rows: int) -> Rows | None:
+    columns, (row_stride, column_stride) = matrix.shape[1], matrix.strides
+    stride = row_stride if rows > 1 else columns
+    fits = column_stride == 1 and stride % VECTOR == 0 and columns <= stride < INT32_LIMIT // 2
+    return Rows(named(matrix.name), 2 * stride) if fits and not matrix.misalignment else None
+
+
+def _packed(plan: Plan, matrix: Operand, rows: int) -> Rows:
+    columns = matrix.shape[1]
+    return Rows(plan.scratch(f"copy of {matrix.name}", 2 * rows * columns, COPIES), 2 * columns)
+
+
+def readable(plan: Plan, matrix: Operand, rows: int) -> Rows:
+    """Returns where launches can read so many rows of a 16-bit argument."""
+    if in_place := _in_place(matrix, rows):
+        return in_place
+    packed, columns = _packed(plan, matrix, rows), matrix.shape[1]
+    row_stride, column_stride = matrix.strides
+    params = CopyParams(named(matrix.name), row_stride, column_stride, packed.base, columns, 1, columns)
+    plan.add(Launch(CopySpec(), rows, params))
+    return packed
+
+
+def readable_if_given(plan: Plan, matrix: Operand | None, rows: int) -> Rows | None:
+    return readable(plan, matrix, rows) if matrix else None
+
+
+def readable_input(plan: Plan, given: Input, matrix: Matrix, rows: int) -> Rows | QuantizedRows:
+    """Returns where launches can read the input of a matrix."""
+    if not given.is_quantized:
+        return readable(plan, given.data, rows)
+    scales = InputScaleParams(
+        address_of(given.scales or matrix.input_scale), *(given.scales.strides if given.scales else ())
+    )
+    return QuantizedRows(named(given.data.name), given.data.strides[0] if rows > 1 else matrix.depth, scales)
+
+
+def writable(
+    plan: Plan,
+    name: str,
+    given: Operand | None,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    whole: bool = True,
+) -> Output:
+    """Returns where launches can write a result: all of it, or only some rows if not `whole`."""
+    rows, columns = shape
+    if given is None:
+        return Output(Rows(plan.output(name, shape, dtype), 2 * columns))
+    if in_place := _in_place(given, rows):
+        return Output(in_place)
+    packed = _packed(plan, given, rows) if whole else readable(plan, given, rows)
+    row_stride, column_stride = given.strides
+    params = CopyParams(packed.base, columns, 1, named(name), row_stride, column_stride, columns)
+    return Output(packed, Launch(CopySpec(), rows, params))

@@ -1,0 +1,144 @@
+"""Plans the kernel that sums over ranks and applies the norm."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_kernels.specs.comm import AllreduceParams, AllreduceSpec, Exchange, Source, row_geometry
+from launch.arguments.names import COMM_STATE, PEERS
+from launch.arguments.operands import Operand, dtype_name, dtype_name_of
+from launch.planning.plan import Launch, Plan, Ref, address_of, named
+from launch.planning.rows import Output, Rows, readable_if_given, writable
+from launch.problem.allreduce import WeightedSlots
+from launch.problem.finalize import NormProblem, Ranks, quant_outputs
+from launch.problem.gpu import Gpu
+
+Fields = dict[str, Any]  # of `AllreduceParams`
+_SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
+
+
+class Contribution(NamedTuple):
+    """Where the kernel finds this rank's part of the sum."""
+
+    source: Source
+    fields: Fields
+
+
+class Result(NamedTuple):
+    """The tensor that the kernel makes."""
+
+    name: str
+    given: Operand | None
+    shape: tuple[int, int]
+    dtype: torch.dtype
+
+
+class PeerExchange(NamedTuple):
+    ranks: Ranks
+    strategy: str
+
+
+def _rows_fields(name: str, rows: Rows | None) -> Fields:
+    return {name: rows.base, f"{name}_pitch": rows.pitch} if rows else {}
+
+
+def from_tensor(rows: Rows) -> Contribution:
+    return Contribution(Source("tensor"), _rows_fields("x", rows))
+
+
+def from_sorted_rows(rows: Rows, row_of_slot: Ref | int, top_k: int, shared: Rows | None) -> Contribution:
+    fields = _rows_fields("x", rows) | _rows_fields("shared", shared) | {"row_of_slot": row_of_slot}
+    return Contribution(Source("sorted", shared is not None, top_k), fields)
+
+
+def from_slots(plan: Plan, rows: Operand, slots: WeightedSlots, tokens: int) -> Contribution:
+    shared = readable_if_given(plan, slots.shared, tokens)
+    source = Source(
+        "dense",
+        shared is not None,
+        weights_dtype=slots.weights.dtype_name,
+        ids_dtype=dtype_name_of(slots.expert_ids),
+        active_dtype=dtype_name_of(slots.num_active),
+    )
+    fields = {
+        **_rows_fields("x", Rows(named(rows.name), 2 * rows.strides[1])),
+        **_rows_fields("shared", shared),
+        "slots": rows.shape[0],
+        "slot_pitch": 2 * rows.strides[0],
+        "active": address_of(slots.num_active),
+        "expert_ids": address_of(slots.expert_ids),
+        "experts": slots.weights.shape[0],
+        "weights": address_of(slots.weights),
+        "weights_expert_stride": slots.weights.strides[0],
+        "weights_token_stride": slots.weights.strides[1],
+    }
+    return Contribution(source, fields)
+
+
+def _norm_fields(plan: Plan, norm: NormProblem, tokens: int, hidden: int) -> Fields:
+    options = norm.options
+    return {
+        "bias": address_of(norm.bias),
+        "pre_weight": address_of(norm.pre_weight),
+        "weight": address_of(norm.weight),
+        "quant_scale": address_of(norm.quant_scale),
+        "weight_offset": options.weight_offset,
+        "eps": options.eps,
+        **_rows_fields("residual", readable_if_given(plan, norm.residual, tokens)),
+        **(plan.outputs(quant_outputs(options.quant, tokens, hidden)) if options.quant else {}),
+    }
+
+
+def _exchange_fields(ranks: Ranks) -> Fields:
+    return {
+        "rank": ranks.rank,
+        "buffer_bytes": ranks.buffer_bytes,
+        "alarm": ranks.alarm,
+        "timeout_ns": ranks.timeout_ns,
+        "peers": named(PEERS),
+        "state": named(COMM_STATE),
+    }
+
+
+def _most_blocks(gpu: Gpu, spec: AllreduceSpec, ranks: Ranks) -> int:
+    """Returns how many blocks may wait for other ranks: all must be resident, and not keep those out."""
+    if ranks.ranks_on_gpu > 1:
+        return (gpu.sms - _SPARE_SMS) // ranks.ranks_on_gpu
+    return gpu.sms * max(1, spec.blocks_per_sm // 2)
+
+
+def add_allreduce(
+    plan: Plan,
+    gpu: Gpu,
+    contribution: Contribution,
+    result: Result,
+    norm: NormProblem | None = None,
+    exchange: PeerExchange | None = None,
+) -> None:
+    tokens, hidden = result.shape
+    threads, cluster = row_geometry(hidden)
+    rule = norm.rule if norm else None
+    protocol = Exchange.named(exchange.ranks.world, exchange.strategy) if exchange else None
+    spec = AllreduceSpec(dtype_name(result.dtype), contribution.source, protocol, rule, threads)
+
+    fields, clusters = (
+        contribution.fields | (_norm_fields(plan, norm, tokens, hidden) if norm else {}),
+        tokens,
+    )
+    if exchange:
+        fields |= _exchange_fields(exchange.ranks)
+        clusters = min(tokens, max(1, _most_blocks(gpu, spec, exchange.ranks) // cluster))
+    outputs: dict[str, Output] = {}
+    if rule is None or rule.writes_out:
+        outputs["out"] = writable(plan, *result)
+    if norm and norm.rule.writes_residual:
+        outputs["residual_out"] = writable(
+            plan, "residual_out", norm.residual_out, result.shape, result.dtype
+        )
+    for name, output in outputs.items():
+        fields |= _rows_fields(name, output.rows)
+
+    params = AllreduceParams(tokens=tokens, columns=hidden, cluster=cluster, **fields)
+    plan.add(Launch(spec, clusters * cluster, params, cluster=cluster))
+    for output in reversed(outputs.values()):
+        output.finish(plan)

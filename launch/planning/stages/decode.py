@@ -1,0 +1,119 @@
+"""The experts' stage as the two decode kernels. They route, sort and quantise for themselves."""
+
+import functools
+from typing import Any
+
+from cute_kernels.specs.base import VECTOR, KernelSpec
+from cute_kernels.specs.decode import (
+    HINT_BYTES,
+    HINTS,
+    CombineParams,
+    DecodeGemm1Spec,
+    DecodeGemm2Params,
+    DecodeGemm2Spec,
+    DecodeParams,
+    WeightParams,
+    WindowParams,
+)
+from launch.arguments.checks import INT32_LIMIT
+from launch.arguments.operands import dtype_name
+from launch.planning.matmul import Order, matmul_params
+from launch.planning.plan import Launch, Plan, Ref, named
+from launch.planning.rows import QuantizedRows, Rows, scratch_rows
+from launch.planning.stages.prepare import ChoiceSource
+from launch.planning.stages.quantize import scratch_input
+from launch.problem.gpu import Gpu
+from launch.problem.layer import LayerProblem
+from launch.problem.weights import Matrix
+from launch.scheduling.decode import row_pitch_in_block
+from launch.scheduling.schedule import DecodeSchedule
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec_and_window(kind: Any, matrix: Matrix, dtype: str, **fields: Any) -> tuple[KernelSpec, WindowParams]:
+    spec = kind(**vars(matrix.spec(dtype)) | fields)
+    return spec, spec.window(matrix.row_words)
+
+
+def _weight_params(matrix: Matrix) -> WeightParams:
+    data, (column, half) = matrix.data, matrix.pairs or (1, VECTOR)
+    expert, row = (data.dtype.itemsize * stride for stride in data.strides[:2])
+    if column * row >= INT32_LIMIT:
+        raise ValueError(
+            f"{data.name} has strides {list(data.strides)}; to decode, its rows must be under 1 GiB apart"
+        )
+    return WeightParams(named(data.name), expert, column * row, half * row)
+
+
+class DecodeExperts:
+    """Adds the two kernels to a plan."""
+
+    def __init__(
+        self, plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: DecodeSchedule, choices: ChoiceSource
+    ) -> None:
+        self._plan, self._problem, self._schedule, self._choices = plan, problem, schedule, choices
+        self._teams = max(1, schedule.teams)
+        self._blocks = gpu.sms // self._teams  # in a team
+        self._hints = plan.scratch("hints", HINTS * HINT_BYTES)
+
+    def add_gemm1(self, x: Rows | QuantizedRows) -> Rows | QuantizedRows:
+        """Returns h as GEMM2 reads it."""
+        w13, w2, rows = self._problem.weights.w13, self._problem.weights.w2, self._problem.rows
+        output = w2.input_format if self._schedule.quantizes_h else None
+        h = (
+            scratch_input(self._plan, w2, rows)
+            if output
+            else scratch_rows(self._plan, "h", rows, w13.columns)
+        )
+        spec, params = self._describe(
+            DecodeGemm1Spec,
+            w13,
+            x,
+            h,
+            slices=self._schedule.gemm1_slices,
+            gather=True,
+            quantized_output=output,
+        )
+        self._plan.add(Launch(spec, self._blocks, params, teams=self._teams))
+        return h
+
+    def add_gemm2_and_sum(self, h: Rows | QuantizedRows, shared: Rows | None, out: Rows) -> None:
+        hidden = self._problem.weights.hidden
+        smem_pitch = row_pitch_in_block(hidden, self._blocks) if self._schedule.rows_in_smem else 0
+        shared_base, shared_pitch = shared or (0, 0)
+        combine = CombineParams(0, smem_pitch, shared_base, shared_pitch, *out)
+        self._add_gemm2(h, combine, shared=shared is not None)
+
+    def add_gemm2(self, h: Rows | QuantizedRows) -> tuple[Rows, Ref]:
+        """Returns the weighted rows and each slot's row, for the next launch to sum."""
+        row_of_slot = self._plan.scratch("row_of_slot", 4 * self._problem.rows)
+        return self._add_gemm2(h, CombineParams(row_of_slot), combines=False), row_of_slot
+
+    def _add_gemm2(self, h: Rows | QuantizedRows, combine: CombineParams, **fields: Any) -> Rows:
+        w2 = self._problem.weights.w2
+        rows = scratch_rows(self._plan, "rows", self._problem.rows, w2.columns)
+        spec, params = self._describe(
+            DecodeGemm2Spec, w2, h, rows, slices=self._schedule.gemm2_slices, **fields
+        )
+        self._plan.add(Launch(spec, self._blocks, DecodeGemm2Params(params, combine), teams=self._teams))
+        return rows
+
+    def _describe(
+        self,
+        kind: Any,
+        matrix: Matrix,
+        x: Rows | QuantizedRows,
+        out: Rows | QuantizedRows,
+        **fields: Any,
+    ) -> tuple[KernelSpec, DecodeParams]:
+        spec, window = _spec_and_window(
+            kind,
+            matrix,
+            dtype_name(self._problem.x.dtype),
+            choices=self._choices.spec,
+            single_token=self._schedule.teams > 0,
+            quantizes_input=matrix.input_format if isinstance(x, Rows) else None,
+            **fields,
+        )
+        matmul = matmul_params(matrix, Order(self._problem.rows), x, out)
+        return spec, DecodeParams(matmul, _weight_params(matrix), self._choices.params, window, self._hints)

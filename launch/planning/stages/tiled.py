@@ -1,0 +1,150 @@
+"""The experts' stage as tiled grouped GEMMs."""
+
+import functools
+from typing import NamedTuple
+
+from cute_kernels.specs.base import ceil_div, round_up
+from cute_kernels.specs.formats import ActivationFormat
+from cute_kernels.specs.gemm.memory import PANEL_ROWS
+from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, SchedulerParams
+from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
+from launch.planning.matmul import Order, Slab, matmul_params
+from launch.planning.plan import BoxLayout, Launch, Plan, Ref, TensorMap, named
+from launch.planning.rows import QuantizedRows, Rows, scratch_rows
+from launch.planning.stages.quantize import quantization, scratch_input
+from launch.problem.gpu import Gpu
+from launch.problem.weights import Matrix, Weights
+from launch.scheduling.schedule import Combine, CombineSchedule, GemmSchedule, TiledSchedule
+
+_CAPACITY_STEP = 256  # experts. It is coarse, so that most models share their cubins.
+_PAIR_ROWS = 8  # of gate, and then of up, that alternate in a box
+
+
+class _Variant(NamedTuple):
+    """The fields of a `GemmSpec` that depend on its place in the call."""
+
+    gather: bool = False
+    quantized_output: ActivationFormat | None = None
+    scatter: bool = False
+    atomic: bool = False
+    early_weights: bool = False
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(matrix: Matrix, dtype: str, weighted: bool, schedule: GemmSchedule, variant: _Variant) -> GemmSpec:
+    return GemmSpec(
+        **vars(matrix.spec(dtype, weighted=weighted)) | variant._asdict(),
+        tile=schedule.tile,
+        expert_capacity=round_up(matrix.experts, _CAPACITY_STEP),
+        tma_store=schedule.tma_store,
+        scale_span=schedule.scale_span,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _weight_map(matrix: Matrix, slab: Slab, channels: int, fetches_slice_pairs: bool) -> TensorMap:
+    """Returns the map whose boxes are a slice of so many weight rows, among those of the slab's columns."""
+    data, fetched = matrix.data, SLICE_BYTES * (2 if fetches_slice_pairs else 1)
+    row = data.dtype.itemsize * data.strides[1]
+    rows = slab.columns * (2 if matrix.pairs else 1)
+    expert = data.dtype.itemsize * data.strides[0] if matrix.experts > 1 else rows * row
+    if matrix.pairs is None:
+        layout = BoxLayout(
+            (matrix.row_words, rows, matrix.experts), (row, expert), (SLICE, channels, 1), fetched
+        )
+        return TensorMap(named(data.name).plus(slab.first * row), layout)
+    column, pair = (step * row for step in matrix.pairs)
+    sizes = (matrix.row_words, _PAIR_ROWS, 2, rows // (2 * _PAIR_ROWS), matrix.experts)
+    box = (SLICE, _PAIR_ROWS, 2, channels // (2 * _PAIR_ROWS), 1)
+    layout = BoxLayout(sizes, (column, pair, _PAIR_ROWS * column, expert), box, fetched)
+    return TensorMap(named(data.name).plus(slab.first * column), layout)
+
+
+class TiledExperts(NamedTuple):
+    """Adds GEMMs to a plan, for the rows of one order."""
+
+    plan: Plan
+    gpu: Gpu
+    order: Order
+    dtype: str  # the call's 16-bit type
+
+    def add_h(
+        self, weights: Weights, schedule: TiledSchedule, x: Rows | QuantizedRows
+    ) -> Rows | QuantizedRows:
+        """Adds a layer's GEMM1, and returns h as GEMM2 reads it."""
+        w13, w2, gather = weights.w13, weights.w2, not schedule.presorts_input
+        if schedule.gemm1.quantizes_output:
+            codes = scratch_input(self.plan, w2, self.order.rows)
+            self._add(w13, schedule.gemm1, _Variant(gather, w2.input_format), x, codes)
+            return codes
+        h = scratch_rows(self.plan, "h", self.order.rows, w13.columns)
+        self.add_gemm1(w13, schedule.gemm1, x, h, gather)
+        return self.quantized_h(w2, h)
+
+    def add_gemm1(
+        self, w13: Matrix, schedule: GemmSchedule, x: Rows | QuantizedRows, h: Rows, gather: bool
+    ) -> None:
+        self._add(w13, schedule, _Variant(gather), x, h)
+
+    def quantized_h(self, w2: Matrix, h: Rows | QuantizedRows) -> Rows | QuantizedRows:
+        """Returns h as GEMM2 reads it, after a launch that quantises it if there is need."""
+        if w2.input_format is None or isinstance(h, QuantizedRows):
+            return h
+        assert isinstance(self.order.offsets, Ref)
+        codes, served = scratch_input(self.plan, w2, self.order.rows), self.order.offsets.plus(4 * w2.experts)
+        self.plan.add(
+            quantization(self.gpu, w2, self.dtype, h, codes, self.order.rows, live_rows=served).launch()
+        )
+        return codes
+
+    def add_gemm2(
+        self,
+        w2: Matrix,
+        schedule: GemmSchedule,
+        combine: CombineSchedule,
+        h: Rows | QuantizedRows,
+        out: Rows,
+        slab: Slab | None = None,
+    ) -> None:
+        atomic = combine.method is Combine.ATOMIC
+        variant = _Variant(
+            scatter=atomic or combine.method is Combine.SCATTER, atomic=atomic, early_weights=True
+        )
+        self._add(w2, schedule, variant, h, out, slab, atomic_columns=combine.slab_columns if atomic else 0)
+
+    def _add(
+        self,
+        matrix: Matrix,
+        schedule: GemmSchedule,
+        variant: _Variant,
+        x: Rows | QuantizedRows,
+        out: Rows | QuantizedRows,
+        slab: Slab | None = None,
+        atomic_columns: int = 0,
+    ) -> None:
+        order, tile, slab = self.order, schedule.tile, slab or Slab(0, 0, matrix.columns)
+        spec = _spec(matrix, self.dtype, order.weight_of_row != 0, schedule, variant)
+        launches_since_sort = 1 + slab.number if variant.early_weights else 0
+        scheduler = SchedulerParams(
+            raster_tiles=schedule.raster_tiles,
+            slab_tiles=ceil_div(atomic_columns, tile.channels),
+            keep_output_in_l2=int(schedule.keep_output_in_l2),
+            counter=order.counters.plus(4 * launches_since_sort) if order.counters else 0,
+        )
+
+        # The weights' map stands in for those that the kernel does not use.
+        maps = [_weight_map(matrix, slab, tile.channels, schedule.fetches_slice_pairs)] * 3
+        if not spec.gather:
+            sizes = (matrix.row_words * spec.input_ratio, order.rows)
+            maps[1] = TensorMap(x.base, BoxLayout(sizes, (x.pitch,), (SLICE, spec.token_box)))
+        if spec.tma_store:
+            maps[2] = TensorMap(
+                out.base, BoxLayout((slab.columns, order.rows), (out.pitch,), (SLICE, PANEL_ROWS))
+            )
+
+        most_token_tiles = min(order.rows, matrix.experts + order.rows // tile.tokens)
+        most_tiles = most_token_tiles * ceil_div(slab.columns, spec.tile_columns)
+        blocks = min(self.gpu.sms * tile.blocks_per_sm, most_tiles)
+        pdl = not (spec.early_weights and self.plan.follows_unknown_work)  # as when GEMM2 is called alone
+        params = GemmParams(matmul_params(matrix, order, x, out, slab), scheduler)
+        self.plan.add(Launch(spec, blocks, params, tuple(maps), pdl))

@@ -1,0 +1,106 @@
+"""Checks a call of `fused_moe` or `fused_experts`."""
+
+from typing import NamedTuple
+
+import torch
+
+from launch.arguments.checks import expect_flag
+from launch.arguments.operands import INTEGERS, Operand, Operands
+from launch.formats import DENSE
+from launch.problem.activations import Input, check_input, check_output
+from launch.problem.finalize import Finalize, NormOptions, Ranks, check_finalize
+from launch.problem.routing import Logits, RouterOptions, Routing, check_choices, check_logits, check_rows
+from launch.problem.shape import LayerShape
+from launch.problem.tactic import Tactic
+from launch.problem.weights import ExpertOptions, Weights, check_weights
+
+
+class Constraints(NamedTuple):
+    """The keywords of a call that limit which schedule it may have."""
+
+    tactic: Tactic | None = None
+    deterministic: bool = True
+    batch_invariant: bool = False
+
+    def check(self) -> None:
+        expect_flag("deterministic", self.deterministic)
+        expect_flag("batch_invariant", self.batch_invariant)
+        if self.batch_invariant and not self.deterministic:
+            raise ValueError(
+                "batch_invariant=True needs deterministic=True: atomic additions have no fixed order"
+            )
+        if self.batch_invariant and self.tactic and self.tactic.decode:
+            raise ValueError(
+                "batch_invariant=True needs a tactic with decode=False: those kernels add in another order"
+            )
+
+
+class LayerOptions(NamedTuple):
+    """All the arguments of a layer's call that are not tensors."""
+
+    experts: ExpertOptions
+    router: RouterOptions | None
+    quantized_from: torch.dtype | None  # if x is a `Quantized`, the type that it stands for
+    norm: NormOptions | None
+    comm: str | None  # the name of a `Communicator`
+    constraints: Constraints
+
+
+class LayerProblem(NamedTuple):
+    """Only `tokens` says how many tokens there are, so replacing it gives the same call at another size."""
+
+    tokens: int
+    shape: LayerShape
+    weights: Weights
+    x: Input
+    routing: Routing
+    num_tokens: Operand | None = None
+    shared: Operand | None = None
+    out: Operand | None = None
+    finalize: Finalize | None = None
+    constraints: Constraints = Constraints()
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.shape.top_k
+
+
+def check_layer(operands: Operands, options: LayerOptions, ranks: Ranks | None = None) -> LayerProblem:
+    options.constraints.check()
+    weights = check_weights(operands, options.experts)
+    x = check_input(operands, "x", {"T": None, "H": weights.hidden}, weights.w13, options.quantized_from)
+    tokens = x.data.shape[0]
+    sizes = {"T": tokens, "H": weights.hidden}
+    routing: Routing
+    if options.router:
+        routing = check_logits(operands, options.router, tokens, weights.experts)
+    else:
+        routing = check_choices(operands, tokens)
+    is_finalized = options.norm is not None or ranks is not None
+    return LayerProblem(
+        tokens=tokens,
+        shape=weights.shape(routing.top_k),
+        weights=weights,
+        x=x,
+        routing=routing,
+        num_tokens=operands.optional_scalar("num_tokens", INTEGERS),
+        shared=operands.optional("shared", sizes, [x.dtype]),
+        finalize=check_finalize(operands, options.norm, ranks, x.data.shape, x.dtype)
+        if is_finalized
+        else None,
+        out=check_output(operands, "out", sizes, x.dtype),
+        constraints=options.constraints,
+    )
+
+
+def plain_layer(weights: Weights, tokens: int, top_k: int) -> LayerProblem:
+    """Returns the problem of a `fused_moe` with contiguous inputs, and none of the optional arguments."""
+    shape, w2 = weights.shape(top_k), weights.w2.data
+    check_rows(tokens, top_k)
+
+    def contiguous(name: str, columns: int, dtype: torch.dtype) -> Operand:
+        return Operand(name, (tokens, columns), (columns, 1), dtype, w2.device, 0)
+
+    x = contiguous("x", weights.hidden, w2.dtype if shape.format is DENSE else torch.bfloat16)
+    routing = Logits(contiguous("logits", weights.experts, torch.float32), RouterOptions(top_k))
+    return LayerProblem(tokens, shape, weights, Input(x, x.dtype), routing)

@@ -1,0 +1,238 @@
+"""Checks a layer's weights, and describes them as two matrices."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from cute_kernels.specs.formats import ActivationFormat
+from cute_kernels.specs.matmul import ACTIVATIONS, Activation, MatmulSpec, Weighting
+from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
+from launch.arguments.checks import expect_choice, expect_flag, expect_integer
+from launch.arguments.operands import FLOATS, INTEGERS, Operand, Operands, dtype_name_of
+from launch.formats import DENSE, FORMATS, Format, format_named
+from launch.formats.base import RowPairs, ScaleLayout
+from launch.problem.shape import STATIC, WEIGHT_ONLY, LayerShape
+
+LAYOUTS = ("gate_up", "up_gate", "interleaved")
+SCALES = ("w13_scale", "w2_scale", "x_scale", "h_scale", "h_smooth")
+EXPERT_TENSORS = ("w13", "w2", "b13", "b2", "expert_map", *SCALES)
+
+
+class ExpertOptions(NamedTuple):
+    """The fields of `Experts` that are not tensors."""
+
+    activation: str
+    gated: bool
+    layout: str = "gate_up"
+    limit: float | None = None
+    weight_on_input: bool = False
+    quant: str | None = None
+    input_quant: str = "auto"
+
+    def check(self) -> None:
+        expect_choice("quant", self.quant, (None, *FORMATS))
+        expect_choice("input_quant", self.input_quant, self.format.input_quants)
+        expect_choice("activation", self.activation, ACTIVATIONS)
+        expect_choice("layout", self.layout, LAYOUTS)
+        expect_flag("gated", self.gated)
+        expect_flag("weight_on_input", self.weight_on_input)
+        if self.limit is not None and not (isinstance(self.limit, int | float) and 0 < self.limit < math.inf):
+            raise ValueError(f"limit={self.limit!r}; it must be a positive, finite number or None")
+        if not self.gated:
+            if self.activation == "swiglu_oai":
+                raise ValueError("activation='swiglu_oai' needs gated=True")
+            if self.limit is not None:
+                raise ValueError(f"limit={self.limit} needs gated=True")
+            if self.layout != "gate_up":
+                raise ValueError(f"layout={self.layout!r} needs gated=True")
+
+    @property
+    def format(self) -> Format:
+        return format_named(self.quant)
+
+    @property
+    def epilogue(self) -> Activation:
+        if not self.gated:
+            return Activation(self.activation, None, clamped=False)
+        clamped = self.limit is not None
+        return Activation(self.activation, "second" if self.layout == "up_gate" else "first", clamped)
+
+    def row_pairs(self, intermediate: int) -> RowPairs | None:
+        """Returns where w13 has the rows of each column of h, or None if it is not gated."""
+        if not self.gated:
+            return None
+        return RowPairs(2, 1) if self.layout == "interleaved" else RowPairs(1, intermediate)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """One matrix of every expert, with all that is applied to its input and its product.
+
+    It is compared by identity, so whatever is derived from it is cheap to cache.
+    """
+
+    data: Operand
+    format: Format
+    experts: int
+    rows: int
+    depth: int  # K, in elements
+    pairs: RowPairs | None
+    scales: Operand | None
+    scale_layout: ScaleLayout
+    bias: Operand | None
+    input_format: ActivationFormat | None  # what its input is quantised to
+    input_scale: Operand | None  # if that is static
+    weighting: Weighting | None = None  # where the routing weight is applied, if it is here
+    activation: Activation | None = None
+    limit: float = 0.0
+    smoothing: Operand | None = None
+
+    @property
+    def columns(self) -> int:
+        """Returns the columns of its output."""
+        return self.rows // 2 if self.pairs else self.rows
+
+    @property
+    def row_words(self) -> int:
+        """Returns the 16-bit words in one of its rows, which is how the kernels count K."""
+        return self.data.shape[2] * self.data.dtype.itemsize // 2
+
+    def spec(self, dtype: str, gather: bool = False, weighted: bool = True) -> MatmulSpec:
+        """Returns its matmul in a call whose 16-bit type is `dtype`, and whose rows may have weights."""
+        multiplied = self.input_format or ActivationFormat(dtype)
+        return MatmulSpec(
+            weights=self.format.weight_format(dtype, self.scales.dtype if self.scales else torch.float32),
+            input=replace(multiplied, scope="token") if self.input_scale else multiplied,
+            out_dtype=dtype,
+            gather=gather,
+            activation=self.activation,
+            bias_dtype=dtype_name_of(self.bias),
+            weighting=self.weighting if weighted else None,
+            smoothing=self.smoothing is not None,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """The experts that one GPU holds."""
+
+    w13: Matrix
+    w2: Matrix
+    expert_map: Operand | None
+    options: ExpertOptions
+
+    @property
+    def experts(self) -> int:
+        """Returns the number of experts over all ranks."""
+        return self.expert_map.shape[0] if self.expert_map else self.w2.experts
+
+    @property
+    def hidden(self) -> int:
+        return self.w2.rows
+
+    def shape(self, top_k: int) -> LayerShape:
+        expect_integer("top_k", top_k, 1, MAX_TOP_K)
+        w2, options = self.w2, self.options
+        dtype = options.quant or w2.data.dtype_name
+        if w2.input_scale:
+            dtype += STATIC
+        elif options.quant and w2.input_format is None:
+            dtype += WEIGHT_ONLY
+        has_bias = self.w13.bias is not None or w2.bias is not None
+        sizes = self.experts, w2.experts, top_k, w2.rows, w2.depth
+        return LayerShape(dtype, *sizes, options.activation, bool(options.gated), has_bias)
+
+
+def _check_sizes(w2: Operand, form: Format) -> tuple[int, ...]:
+    """Returns E, H and I."""
+    if form is DENSE and any(w2.dtype in other.dtypes for other in FORMATS.values()):
+        raise TypeError(f"w2 is {w2.dtype_name}, so quant must name its format: {', '.join(FORMATS)}")
+    local, hidden, intermediate = w2.expect({"E": None, "H": None, "I": None}, form.dtypes).shape
+    expect_integer("w2's number of experts E", local, 1, MAX_EXPERTS)
+    for name, size in [("hidden size H", hidden), ("intermediate size I", intermediate)]:
+        if size % form.size_multiple or size == 0:
+            raise ValueError(
+                f"w2 has shape {list(w2.shape)}; the {name}={size} must be a positive multiple of "
+                f"{form.size_multiple}"
+            )
+    return local, hidden, intermediate
+
+
+def _check_static_scale(scale: Operand, options: ExpertOptions) -> None:
+    if options.quant is None:
+        raise ValueError(f"{scale.name} needs quant, one of {', '.join(map(repr, FORMATS))}")
+    if options.input_quant == "none":
+        raise ValueError(f"input_quant='none' leaves the activations in 16 bits, so it takes no {scale.name}")
+    if not options.format.takes_static_scales:
+        raise ValueError(
+            f"quant={options.quant!r} finds its activations' scales itself, so it takes no {scale.name}"
+        )
+    scale.expect_scalar([torch.float32])
+
+
+def check_smoothing(smoothing: Operand, experts: int, intermediate: int) -> Operand:
+    shapes = [{"E": experts, "I": intermediate}, {"I": intermediate}]
+    return smoothing.expect_one_of(shapes, [torch.float32]).expect_dense_last()
+
+
+def _check_matrix(
+    operands: Operands,
+    names: tuple[str, ...],
+    sizes: dict[str, int],
+    options: ExpertOptions,
+    pairs: RowPairs | None,
+) -> Matrix:
+    """Checks the four tensors that `names` lists: the matrix, its scales, its bias and its input's scale."""
+    data_name, scales_name, bias_name, input_scale_name = names
+    form = options.format
+    data = operands[data_name].expect(sizes, [operands["w2"].dtype]).expect_dense_last().expect_aligned()
+    if any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.strides, strict=True)):
+        raise ValueError(f"{data.name} has strides {list(data.strides)}; no stride may be 0")
+    scales = operands[scales_name] if options.quant else operands.get(scales_name)
+    if input_scale := operands.get(input_scale_name):
+        _check_static_scale(input_scale, options)
+    experts, rows, depth = sizes.values()
+    return Matrix(
+        data=data,
+        format=form,
+        experts=experts,
+        rows=rows,
+        depth=depth,
+        pairs=pairs,
+        scales=scales,
+        scale_layout=form.check_scales(data, scales, pairs) if scales else ScaleLayout(),
+        bias=operands.optional_vector(bias_name, dict(list(sizes.items())[:2]), FLOATS),
+        input_format=form.quantized_input(options.input_quant, static=input_scale is not None),
+        input_scale=input_scale,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_weights(given: tuple[Operand | None, ...], options: ExpertOptions) -> Weights:
+    operands = Operands({operand.name: operand for operand in given if operand})
+    local, hidden, intermediate = _check_sizes(operands["w2"], options.format)
+    rows = {"2I": 2 * intermediate} if options.gated else {"I": intermediate}
+    sizes, pairs = {"E": local, **rows, "H": hidden}, options.row_pairs(intermediate)
+    w13 = _check_matrix(operands, ("w13", "w13_scale", "b13", "x_scale"), sizes, options, pairs)
+    sizes = {"E": local, "H": hidden, "I": intermediate}
+    w2 = _check_matrix(operands, ("w2", "w2_scale", "b2", "h_scale"), sizes, options, None)
+    if smoothing := operands.get("h_smooth"):
+        if options.quant is None:
+            raise ValueError(f"h_smooth needs quant, one of {', '.join(map(repr, FORMATS))}")
+        check_smoothing(smoothing, local, intermediate)
+    if expert_map := operands.optional_vector("expert_map", {"all experts": None}, INTEGERS):
+        expect_integer("expert_map's length", expert_map.shape[0], 1, MAX_EXPERTS)
+
+    w13 = replace(w13, activation=options.epilogue, limit=options.limit or 0.0, smoothing=smoothing)
+    if options.weight_on_input:
+        return Weights(replace(w13, weighting="before_bias"), w2, expert_map, options)
+    return Weights(w13, replace(w2, weighting="after_bias"), expert_map, options)
+
+
+def check_weights(operands: Operands, options: ExpertOptions) -> Weights:
+    """Returns the same object for all layers of a model, and checks only the first of them."""
+    options.check()
+    return _check_weights(tuple(map(operands.get, EXPERT_TENSORS)), options)

@@ -1,0 +1,176 @@
+"""The MoE layer of a model, without its weights: from a preset, a config.json or explicit sizes."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch.api.experts import Experts
+from launch.api.router import Router
+from launch.arguments.checks import expect_choice, expect_integer
+from launch.formats import FORMATS, format_named
+from launch.problem.shape import LayerShape
+from launch.weights.config import DTYPES, GPT_OSS, LLAMA4, NEMOTRON, SIGMOID, SIZES, fields_of
+from launch.weights.quantize import quantize_experts
+
+DEFAULT_PRESET = "qwen3-30b-a3b"
+
+
+@dataclass(frozen=True)
+class Model:
+    """One rank's part of a layer. `intermediate` is already divided by the tensor parallelism."""
+
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    selection_bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    group_scoring: str = "top2"
+    scale: float = 1.0
+    activation: str = "silu"
+    gated: bool = True
+    layout: str = "gate_up"
+    limit: float | None = None
+    bias: bool = False
+    weight_on_input: bool = False
+    dtype: str = "bfloat16"
+    ep: int = 1
+    quant: str | None = None
+    static: bool = False
+    ue8m0: bool = False
+    smooth: bool = False
+    input_quant: str = "auto"
+
+    @cached_property
+    def shape(self) -> LayerShape:
+        return self.make_experts("meta")._weights().shape(self.top_k)
+
+    def make_experts(self, device: torch.device | str) -> Experts:
+        """Returns random weights that keep activations near unit size. The rank holds the first experts."""
+        local, rows = self.experts // self.ep, self.intermediate * (2 if self.gated else 1)
+
+        def normal(*size: int) -> torch.Tensor:
+            tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)
+            return tensor if tensor.is_meta else tensor.normal_(std=size[-1] ** -0.5)
+
+        held = [*range(local), *[-1] * (self.experts - local)]
+        experts = Experts(
+            normal(local, rows, self.hidden),
+            normal(local, self.hidden, self.intermediate),
+            b13=normal(local, rows) if self.bias else None,
+            b2=normal(local, self.hidden) if self.bias else None,
+            activation=self.activation,
+            gated=self.gated,
+            layout=self.layout,
+            limit=self.limit,
+            weight_on_input=self.weight_on_input,
+            expert_map=torch.tensor(held, dtype=torch.int32, device=device) if self.ep > 1 else None,
+        )
+        if self.quant is None:
+            return experts
+        static = torch.full((1,), 2**-5, device=device) if self.static else None
+        smooth = torch.rand(local, self.intermediate, device=device) + 0.5 if self.smooth else None
+        return quantize_experts(
+            experts,
+            self.quant,
+            ue8m0=self.ue8m0,
+            x_scale=static,
+            h_scale=static,
+            h_smooth=smooth,
+            input_quant=self.input_quant,
+        )
+
+    def make_router(self, device: torch.device | str) -> Router:
+        return Router(
+            self.top_k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=torch.zeros(self.experts, device=device) if self.selection_bias else None,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            group_scoring=self.group_scoring,
+            scale=self.scale,
+        )
+
+
+PRESETS = {
+    "mixtral-8x7b": Model(8, 2, 4096, 14336),
+    "qwen3-30b-a3b": Model(128, 8, 2048, 768),
+    "qwen3-235b-a22b": Model(128, 8, 4096, 1536),
+    "qwen3-next": Model(512, 10, 2048, 512),
+    "deepseek-v3": Model(256, 8, 7168, 2048, groups=8, top_groups=4, scale=2.5, **SIGMOID),
+    "deepseek-v4-flash": Model(
+        256, 6, 4096, 2048, "sqrt_softplus", selection_bias=True, scale=1.5, limit=10.0
+    ),
+    "kimi-k2": Model(384, 8, 7168, 2048, scale=2.827, **SIGMOID),
+    "glm-5": Model(256, 8, 6144, 2048, scale=2.5, **SIGMOID),
+    "gpt-oss-120b": Model(128, 4, 2880, 2880, **GPT_OSS),
+    "nemotron-3-nano": Model(128, 6, 2688, 1856, scale=2.5, **NEMOTRON),
+    "gemma-4-26b": Model(128, 8, 2816, 704, activation="gelu_tanh"),
+    "llama4-maverick": Model(128, 1, 5120, 8192, **LLAMA4),
+    "granite-3.1-1b-a400m": Model(32, 8, 1024, 512),
+}
+
+
+def _check(model: Model) -> None:
+    for name in SIZES:
+        expect_integer(name, getattr(model, name), 1)
+    for flag in ["static", "ue8m0", "smooth"]:
+        if getattr(model, flag) and model.quant is None:
+            raise ValueError(f"{flag} needs quant")
+    expect_choice("quant", model.quant, (None, *FORMATS))
+    expect_choice("input_quant", model.input_quant, format_named(model.quant).input_quants)
+    model.make_router("meta")._options.check_experts(model.experts)
+    model.make_experts("meta")
+
+
+def _load(name: str | Path) -> Model:
+    if preset := PRESETS.get(str(name).lower()):
+        return preset
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise ValueError(f"model '{name}' is neither a file nor one of the presets: {', '.join(PRESETS)}")
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        model = Model(**fields_of(json.loads(path.read_bytes())))  # given bytes, `json` accepts a BOM
+        _check(model)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a usable config of an MoE model: {error}") from error
+    return model
+
+
+def resolve(
+    name: str | Path | None = None, *, tp: int = 1, ep: int = 1, dtype: str | None = None, **overrides: Any
+) -> Model:
+    """Returns one rank's part of a model. Overrides that are None are ignored; sizes can replace a name."""
+    overrides = {field: value for field, value in overrides.items() if value is not None}
+    if "quant" in overrides:  # what a config says about its own format no longer holds
+        overrides = (
+            {"static": False, "input_quant": "auto"}
+            | overrides
+            | ({"quant": None} if overrides["quant"] == "none" else {})
+        )
+    missing = [size for size in SIZES if size not in overrides]
+    if name is not None or len(missing) == len(SIZES):
+        model = dataclasses.replace(_load(name or DEFAULT_PRESET), **overrides)
+    elif missing:
+        raise ValueError(f"without a model, all four sizes are needed; missing: {', '.join(missing)}")
+    else:
+        model = Model(**overrides)
+    _check(model)
+    expect_choice("dtype", dtype or model.dtype, DTYPES)
+    expect_integer("tp", tp, 1)
+    expect_integer("ep", ep, 1)
+    form = format_named(model.quant)
+    shares = [sum(map(len, form.columns_of_rank(model.intermediate, rank, tp))) for rank in range(tp)]
+    if model.experts % ep:
+        raise ValueError(f"ep={ep} must divide the {model.experts} experts")
+    return dataclasses.replace(model, intermediate=max(shares), ep=ep, dtype=DTYPES[dtype or model.dtype])

@@ -1,0 +1,1 @@
+"""Makes every decision of a call, from its problem and its tactic, before anything is planned."""

@@ -1,0 +1,48 @@
+"""Decides a whole layer's schedule, or that of a GEMM alone."""
+
+from launch.problem.gpu import Gpu
+from launch.problem.layer import LayerProblem
+from launch.problem.shape import LayerShape
+from launch.problem.steps import GemmProblem
+from launch.problem.tactic import GROUP, Tactic
+from launch.scheduling import slabs
+from launch.scheduling.decode import select_decode
+from launch.scheduling.schedule import Combine, CombineSchedule, Schedule, StepSchedule
+from launch.scheduling.tiled import select_gemm1, select_gemm2, select_tiled
+
+
+def _in_fixed_order(shape: LayerShape, tokens: int, has_shared: bool) -> CombineSchedule:
+    if shape.top_k == 1 and not has_shared:
+        return CombineSchedule(Combine.SCATTER, shape.hidden)
+    return CombineSchedule(Combine.REDUCE, slabs.stored_slab_columns(shape, tokens))
+
+
+def _select_combine(gpu: Gpu, problem: LayerProblem, decodes: bool, strategy: str | None) -> CombineSchedule:
+    shape, tokens = problem.shape, problem.tokens
+    fixed = _in_fixed_order(shape, tokens, problem.shared is not None)
+    if problem.finalize and strategy != GROUP and fixed.slab_columns == shape.hidden:
+        return CombineSchedule(Combine.NONE, shape.hidden)  # the allreduce kernel sums them
+    if decodes:
+        return CombineSchedule(Combine.IN_BLOCK, shape.hidden)
+    may_be_atomic = not problem.constraints.deterministic and problem.finalize is None and shape.top_k > 1
+    if may_be_atomic and (columns := slabs.atomic_slab_columns(gpu, shape, tokens)):
+        return CombineSchedule(Combine.ATOMIC, columns)
+    return fixed
+
+
+def select_layer(gpu: Gpu, problem: LayerProblem, tactic: Tactic, strategy: str | None = None) -> Schedule:
+    decodes = tactic.decode and problem.shape.can_decode(problem.tokens)
+    combine = _select_combine(gpu, problem, decodes, strategy)
+    if decodes:
+        return Schedule(select_decode(gpu, problem, combine.method), combine, strategy)
+    return Schedule(select_tiled(gpu, problem, tactic, combine), combine, strategy)
+
+
+def select_step(gpu: Gpu, problem: GemmProblem, tactic: Tactic) -> StepSchedule:
+    shape, matrix = problem.shape, problem.matrix
+    combine = CombineSchedule(Combine.NONE, matrix.columns)
+    if problem.is_gemm1:
+        return StepSchedule(select_gemm1(gpu, shape, matrix, tactic.gemm1), combine)
+    if not problem.has_only_offsets:
+        combine = _in_fixed_order(shape, problem.tokens, problem.shared is not None)
+    return StepSchedule(select_gemm2(gpu, shape, matrix, tactic.gemm2, problem.rows, combine), combine)

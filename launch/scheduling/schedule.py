@@ -1,0 +1,113 @@
+"""The decisions of a call. Calls with the same schedule launch the same kernels, whatever their size."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from cute_kernels.specs.decode import SHORT_ITEM_SLICES
+from cute_kernels.specs.formats import SCALE_BLOCK
+from cute_kernels.specs.tile import Tile
+
+
+class Combine(Enum):
+    """How a token's rows become one."""
+
+    NONE = "left to the next launch"
+    SCATTER = "written to the output by GEMM2, since each token has one"
+    REDUCE = "summed by a launch of their own"
+    ATOMIC = "added to the output atomically by GEMM2"
+    IN_BLOCK = "summed by the block of GEMM2 that made them"
+
+
+class SortSchedule(NamedTuple):
+    routes: bool  # the sort's one block makes the choices too. Otherwise logits take a launch of their own.
+    counts_first: bool  # one launch counts the choices, and another places them
+
+    def __str__(self) -> str:
+        return (
+            "one launch, which also routes"
+            if self.routes
+            else "two launches"
+            if self.counts_first
+            else "one launch"
+        )
+
+
+class GemmSchedule(NamedTuple):
+    tile: Tile  # its mainloop is not "auto"
+    raster_tiles: int  # token tiles that sweep an expert's weights together
+    scale_span: int = SCALE_BLOCK  # channels of a tokenwise tile that have one block scale
+    quantizes_output: bool = False  # in its epilogue
+    tma_store: bool = False
+    keep_output_in_l2: bool = False
+    fetches_slice_pairs: bool = True  # L2 reads two slices of a weight row from memory at once
+
+    def __str__(self) -> str:
+        notes = {
+            f"rasters of {self.raster_tiles} token tiles": True,
+            f"scales for every {self.scale_span} channels": self.scale_span != SCALE_BLOCK,
+            "quantises its output": self.quantizes_output,
+            "stores by TMA": self.tma_store,
+            "keeps its output in L2": self.keep_output_in_l2,
+            "fetches slices singly": not self.fetches_slice_pairs,
+        }
+        return ", ".join([str(self.tile), *(note for note, applies in notes.items() if applies)])
+
+
+class CombineSchedule(NamedTuple):
+    method: Combine
+    slab_columns: int  # of the output, that are finished before the next are begun
+
+    def __str__(self) -> str:
+        return f"{self.method.value}, {self.slab_columns} columns at a time"
+
+
+class TiledSchedule(NamedTuple):
+    sort: SortSchedule
+    presorts_input: bool  # x is quantised into sorted rows, so that GEMM1 need not gather it
+    gemm1: GemmSchedule
+    gemm2: GemmSchedule
+
+    def __str__(self) -> str:
+        source = "x is quantised into sorted rows" if self.presorts_input else "gathers x"
+        return f"path: tiled\nsort: {self.sort}\nGEMM1: {self.gemm1}; {source}\nGEMM2: {self.gemm2}"
+
+
+class DecodeSchedule(NamedTuple):
+    teams: int  # of blocks, each with one token, or 0 if all blocks take all tokens
+    gemm1_slices: int = SHORT_ITEM_SLICES  # in an item
+    gemm2_slices: int = SHORT_ITEM_SLICES
+    quantizes_h: bool = False  # in GEMM1, which a static scale allows
+    rows_in_smem: bool = False  # GEMM2 keeps its rows there until it sums them
+
+    def __str__(self) -> str:
+        blocks = (
+            f"a team of blocks for each of {self.teams} tokens"
+            if self.teams
+            else "all blocks take all tokens"
+        )
+        first = f"items of {self.gemm1_slices} slices" + (
+            ", quantises its output" if self.quantizes_h else ""
+        )
+        second = f"items of {self.gemm2_slices} slices" + (
+            ", rows stay in shared memory" if self.rows_in_smem else ""
+        )
+        return f"path: decode, {blocks}\nGEMM1: {first}\nGEMM2: {second}"
+
+
+class Schedule(NamedTuple):
+    """The decisions of a whole layer."""
+
+    experts: TiledSchedule | DecodeSchedule
+    combine: CombineSchedule
+    strategy: str | None = None  # of the sum over ranks
+
+    def __str__(self) -> str:
+        ranks = f"\nsum over ranks: {self.strategy}" if self.strategy else ""
+        return f"{self.experts}\nrows: {self.combine}{ranks}"
+
+
+class StepSchedule(NamedTuple):
+    """The decisions of a GEMM that is called alone."""
+
+    gemm: GemmSchedule
+    combine: CombineSchedule

@@ -1,0 +1,84 @@
+"""Decides how the sort and the two tiled GEMMs run."""
+
+from cute_kernels.specs.formats import SCALE_BLOCK
+from cute_kernels.specs.routing import SortSpec
+from cute_kernels.specs.tile import Tile
+from launch.problem.gpu import Gpu
+from launch.problem.layer import LayerProblem
+from launch.problem.routing import Logits, Routing
+from launch.problem.shape import LayerShape
+from launch.problem.tactic import Tactic
+from launch.problem.weights import Matrix
+from launch.scheduling.schedule import Combine, CombineSchedule, GemmSchedule, SortSchedule, TiledSchedule
+from launch.scheduling.tiles import resolve_tile
+
+ONE_LAUNCH_ROWS = 8192  # up to here, counting all choices in every block is faster than a second launch
+_MOST_RASTER_TILES = 64
+_SHORT_ROW_WORDS = 512  # up to here, storing a tile takes about as long as multiplying it
+_SINGLE_FETCH_WORDS = 1024  # up to here, memory serves a row's slices as fast one by one as in pairs
+_MOST_KEPT_OUTPUT = 1.5  # times what stays in L2: of a larger output, too little would remain
+_WIDE_EXPERT_ROWS = 8192  # from here, writing x's codes for each of its experts costs less than gathering
+_MOST_COPIES = 2  # of a token's codes, whose addresses a thread has registers for
+_RAGGED_SCALE_SPAN = 32  # the channels of 16 gate and 16 up rows, which never straddle a block
+
+
+def select_sort(routing: Routing, tokens: int) -> SortSchedule:
+    routes = isinstance(routing, Logits) and tokens <= SortSpec.warps  # a warp routes one token
+    return SortSchedule(routes, counts_first=tokens * routing.top_k > ONE_LAUNCH_ROWS)
+
+
+def _raster_tiles(gpu: Gpu, matrix: Matrix, tile: Tile, shape: LayerShape) -> int:
+    """Returns how many token tiles of the input stay in L2 while an expert's weights pass over them."""
+    tile_bytes = tile.tokens * matrix.depth * shape.operands.input.bits // 8
+    return max(1, min(_MOST_RASTER_TILES, gpu.resident_l2_bytes // tile_bytes))
+
+
+def spans_scale_blocks(tile: Tile, gated: bool) -> bool:
+    """Returns whether a tile of GEMM1 has all the columns of h that share a block scale."""
+    return tile.channels // (2 if gated else 1) % SCALE_BLOCK == 0
+
+
+def select_gemm1(
+    gpu: Gpu, shape: LayerShape, w13: Matrix, tile: Tile, w2: Matrix | None = None
+) -> GemmSchedule:
+    """Schedules GEMM1. Given `w2`, its epilogue quantises h if a tile sees all that one scale covers."""
+    tile = resolve_tile(gpu, tile, shape.operands)
+    up_starts_on_half_block = w13.scale_layout.pair_step % (SCALE_BLOCK // 2) <= 1
+    is_ragged = (
+        tile.schedule == "tokenwise" and shape.operands.weights.by_block and not up_starts_on_half_block
+    )
+    scope = w2.input_format.scope if w2 and w2.input_format else None
+    return GemmSchedule(
+        tile,
+        _raster_tiles(gpu, w13, tile, shape),
+        scale_span=_RAGGED_SCALE_SPAN if is_ragged else SCALE_BLOCK,
+        quantizes_output=scope == "static" or (scope == "block" and spans_scale_blocks(tile, shape.gated)),
+    )
+
+
+def select_gemm2(
+    gpu: Gpu, shape: LayerShape, w2: Matrix, tile: Tile, rows: int, combine: CombineSchedule
+) -> GemmSchedule:
+    tile = resolve_tile(gpu, tile, shape.operands)
+    is_atomic = combine.method is Combine.ATOMIC
+    scatters = is_atomic or combine.method is Combine.SCATTER
+    fits_in_l2 = 2 * rows * combine.slab_columns <= _MOST_KEPT_OUTPUT * gpu.resident_l2_bytes
+    return GemmSchedule(
+        tile,
+        _raster_tiles(gpu, w2, tile, shape),
+        tma_store=tile.schedule == "tokenwise" and w2.row_words <= _SHORT_ROW_WORDS and not scatters,
+        keep_output_in_l2=is_atomic or fits_in_l2,
+        fetches_slice_pairs=not is_atomic or w2.row_words > _SINGLE_FETCH_WORDS,
+    )
+
+
+def select_tiled(gpu: Gpu, problem: LayerProblem, tactic: Tactic, combine: CombineSchedule) -> TiledSchedule:
+    shape, w13, w2 = problem.shape, problem.weights.w13, problem.weights.w2
+    quantizes_x = w13.input_format is not None and not problem.x.is_quantized
+    is_wide = w13.rows >= _WIDE_EXPERT_ROWS and shape.top_k <= _MOST_COPIES
+    return TiledSchedule(
+        sort=select_sort(problem.routing, problem.tokens),
+        presorts_input=quantizes_x and is_wide and tactic.gemm1.schedule == "tokenwise",
+        gemm1=select_gemm1(gpu, shape, w13, tactic.gemm1, w2),
+        gemm2=select_gemm2(gpu, shape, w2, tactic.gemm2, problem.rows, combine),
+    )

@@ -1,0 +1,42 @@
+"""Gives a tile its mainloop, and refuses one that cannot run."""
+
+import functools
+from dataclasses import replace
+
+from cute_kernels.specs.gemm.spec import GemmSpec
+from cute_kernels.specs.gemm.traits import ARCHITECTURES, MAINLOOPS
+from cute_kernels.specs.routing import MAX_EXPERTS
+from cute_kernels.specs.tile import Tile
+from launch.problem.gpu import Gpu
+from launch.problem.shape import OperandFormats
+
+
+def default_mainloop(gpu: Gpu, operands: OperandFormats) -> str:
+    """Returns what "auto" means for these formats."""
+    names = ARCHITECTURES[gpu.arch]
+    return next(name for name in names if MAINLOOPS[name].converts_weights or not operands.weight_only)
+
+
+def _with_mainloop(gpu: Gpu, tile: Tile, operands: OperandFormats) -> Tile:
+    return replace(tile, mainloop=default_mainloop(gpu, operands)) if tile.mainloop == "auto" else tile
+
+
+def refusal(gpu: Gpu, tile: Tile, operands: OperandFormats) -> str | None:
+    """Returns why the tile cannot run, even beside the largest epilogue, or None if it can."""
+    largest = GemmSpec(
+        **operands._asdict(),
+        out_dtype="bfloat16",
+        tile=_with_mainloop(gpu, tile, operands),
+        expert_capacity=MAX_EXPERTS,
+        weighting="after_bias",
+        scatter=True,
+    )
+    return largest.refusal(gpu.arch)
+
+
+@functools.lru_cache(maxsize=4096)
+def resolve_tile(gpu: Gpu, tile: Tile, operands: OperandFormats) -> Tile:
+    """Returns the tile with its mainloop named, or raises if it cannot run."""
+    if reason := refusal(gpu, tile, operands):
+        raise ValueError(f"Tile {tile} cannot run on {gpu.name}: {reason}")
+    return _with_mainloop(gpu, tile, operands)

@@ -1,0 +1,1 @@
+"""Prepares weights ahead of serving. These helpers make new tensors, with PyTorch, on any device."""

@@ -1,0 +1,131 @@
+"""A call's decisions, the tiles that they are made among, and the cost model."""
+
+import contextlib
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+
+from cute_kernels.specs.gemm.spec import GemmSpec
+from cute_kernels.specs.matmul import Activation
+from cute_kernels.specs.tile import SCHEDULES
+from launch import Tactic, Tile, explain
+from launch.formats import FORMATS
+from launch.ops.flow import dry_run
+from launch.problem.gpu import B200, H100
+from launch.profiling.models import PRESETS, Model, resolve
+from launch.scheduling.schedule import Combine
+from launch.tuning import cost
+from launch.tuning.space import FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES
+from tests.host.strategies import candidates, models, token_counts
+from tests.host.support import MODEL, empty, layer_schedule, tactic
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "tokens", "width"),
+    [
+        ("deepseek-v3", 8, 512, 7168),
+        ("deepseek-v3", 8, 16384, 512),
+        ("deepseek-v3", 8, 163840, None),
+        ("qwen3-30b-a3b", 1, 16384, 2048),
+        ("mixtral-8x7b", 2, 16384, None),
+        ("llama4-maverick", 8, 512, None),
+    ],
+)
+def test_rows_are_added_only_if_allowed_and_into_slabs_that_l2_can_hold(name, tp, tokens, width):
+    def added(deterministic):
+        method, columns = layer_schedule(tokens, resolve(name, tp=tp), deterministic=deterministic).combine
+        return columns if method is Combine.ATOMIC else None
+
+    assert (added(False), added(True)) == (width, None)
+
+
+def test_weights_make_room_only_for_an_output_that_l2_can_hold():
+    def kept(tokens, deterministic=True):
+        tiled = layer_schedule(tokens, PRESETS["qwen3-30b-a3b"], deterministic=deterministic).experts
+        assert not tiled.gemm1.keep_output_in_l2
+        return tiled.gemm2.keep_output_in_l2
+
+    assert (kept(512), kept(4096), kept(4096, deterministic=False)) == (True, False, True)
+
+
+def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
+    tile = Tile(tokens=128, channels=256, schedule="tokenwise")
+
+    def presorts(name, quant):
+        choice = Tactic(gemm1=tile, gemm2=tile)
+        return layer_schedule(4096, resolve(name, quant=quant), choice=choice).experts.presorts_input
+
+    assert presorts("mixtral-8x7b", "fp8_block")
+    assert not presorts("mixtral-8x7b", None)
+    assert not presorts("qwen3-30b-a3b", "fp8_block")
+
+
+def test_tokens_get_teams_if_they_fill_the_gpu_evenly_and_seldom_share_experts():
+    decode, llama = tactic(16, decode=True), Model(128, 1, 5120, 1024)
+
+    def teams(model, **tensors):
+        return [layer_schedule(n, model, choice=decode, **tensors).experts.teams for n in [1, 2, 4, 5, 12]]
+
+    assert teams(llama) == [1, 2, 4, 0, 0]
+    assert teams(PRESETS["qwen3-30b-a3b"]) == [1, 2, 0, 0, 0]
+    assert teams(PRESETS["mixtral-8x7b"]) == [1, 0, 0, 0, 0]
+    assert teams(dataclasses.replace(llama, ep=2)) == [1, 0, 0, 0, 0]
+    assert teams(llama, num_tokens=empty(1, dtype=torch.int32)) == [1, 0, 0, 0, 0]
+
+
+def test_explain_prints_the_schedule(profiles):
+    experts = resolve("qwen3-30b-a3b", quant="fp8_block").make_experts("meta")
+    with dry_run():
+        one, many = (explain(tokens, experts, 8) for tokens in (1, 4096))
+        atomic = explain(4096, experts, 8, deterministic=False)
+    assert "path: decode, a team of blocks for each" in str(one)
+    for line in ["path: tiled", "sort: two launches", f"GEMM1: {many.tactic.gemm1} wgmma", "rows: summed by"]:
+        assert f"\n{line}" in str(many)
+    assert "\nrows: added to the output atomically" in str(atomic)
+
+
+def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue():
+    legal, mainloops = [], ["wgmma", "mma", "tcgen05"]
+    for fields in itertools.product(
+        range(16, 257, 16), [64, 128, 256], [64, 128], SCHEDULES, [1, 2], mainloops
+    ):
+        with contextlib.suppress(ValueError):
+            legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
+    named = [dataclasses.replace(tile, mainloop="wgmma") for tile in (*TILES, *FP8_TILES)]
+    assert {*named, *TCGEN05_TILES} < set(legal)
+    for tile, quant in itertools.product(legal, [None, *FORMATS]):
+        smem = GemmSpec(
+            **dataclasses.replace(MODEL, quant=quant).shape.operands._asdict(),
+            out_dtype="bfloat16",
+            tile=tile,
+            expert_capacity=1024,
+            scatter=True,
+            activation=Activation("silu", None, clamped=False),
+            weighting="after_bias",
+        ).smem
+        assert smem.stages >= 2
+        assert smem.tokens % 1024 == smem.scales % 16 == smem.barriers % 8 == smem.tensor_memory % 8 == 0
+
+
+def test_the_cost_model_decodes_until_experts_are_crowded_or_many():
+    qwen, mixtral = (PRESETS[name].shape for name in ["qwen3-30b-a3b", "mixtral-8x7b"])
+    assert [cost.prefers_decode(qwen, tokens) for tokens in [1, 8, 64]] == [True, True, False]
+    assert [cost.prefers_decode(mixtral, tokens) for tokens in [1, 16]] == [True, False]
+
+
+@given(models(), token_counts)
+def test_the_cost_model_ranks_every_tile(model, tokens):
+    for gpu in [H100, B200]:
+        tiles = candidates(gpu, model)
+        for ranked in cost.rank_tiles(gpu, model.shape, tokens, tiles):
+            assert sorted(map(str, ranked)) == sorted(map(str, tiles))
+
+
+@pytest.mark.parametrize(("gpu", "tiles"), [(H100, TILES), (B200, PORTABLE_TILES), (B200, TCGEN05_TILES)])
+def test_the_cost_model_widens_tiles_with_the_load(gpu, tiles):
+    shape = PRESETS["qwen3-30b-a3b"].shape
+    assert all(ranked[0].tokens <= 32 for ranked in cost.rank_tiles(gpu, shape, 1, tiles))
+    assert all(ranked[0].tokens >= 128 for ranked in cost.rank_tiles(gpu, shape, 16384, tiles))
