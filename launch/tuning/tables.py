@@ -95,7 +95,7 @@ def _is_file(location: Path) -> bool:
 
 
 def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
-    """Returns a part of a table's key. A field that a table predates takes its default."""
+    """Returns a part of a table's key. A field that the file lacks takes its default."""
     record = kind(**fields)
     for value, (name, expected) in zip(record, get_type_hints(kind).items(), strict=True):
         if type(value) is not expected:

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from launch import quantize_experts
+from launch.formats import FORMATS
 from tests.gpu.support import make_experts
 
 VARIANTS = [
@@ -16,6 +17,7 @@ VARIANTS = [
     "int8_channel",
     "int8_channel smooth",
 ]
+WEIGHT_ONLY = [f"{quant} weight_only" for quant in FORMATS]
 
 
 def uneven(w):
@@ -27,7 +29,7 @@ def uneven(w):
 
 def quantized_experts(variant, count=4, hidden=272, inter=208, **options):
     (quant, *flags), plain = variant.split(), make_experts(count, hidden, inter, **options)
-    extras = {"ue8m0": "ue8m0" in flags}
+    extras = {"ue8m0": "ue8m0" in flags, "input_quant": "none" if "weight_only" in flags else "auto"}
     if "static" in flags:
         extras |= {"x_scale": torch.tensor([0.3]), "h_scale": torch.tensor(0.7)}
     if "smooth" in flags:

@@ -104,6 +104,13 @@ def run_portable():
             )
 
 
+def run_weight_only():
+    for variant in ["fp8_block weight_only", "int8_channel weight_only"]:
+        experts = quantized_experts(variant, 5, 144, 80)
+        for tokens, tactic in itertools.product([1, 9, 128], [DECODE, *FAMILIES[:2]]):
+            launch.fused_experts(*uneven_inputs(tokens, experts), experts, tactic=tactic)
+
+
 def run_allreduces():
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
@@ -117,6 +124,7 @@ PARTS = {
     "formats": run_formats,
     "decode": run_decodes,
     "portable": run_portable,
+    "weight_only": run_weight_only,
 }
 
 

@@ -48,3 +48,10 @@ def test_the_decode_kernels_and_the_norm(variant, tokens):
     layer(norm=Norm(pre_norm=True))
     assert wrong_beside_noise(layer, 2000) == 0
     assert wrong_beside_noise(lambda: layer(norm=Norm(pre_norm=True)).out, 1000) == 0
+
+
+@pytest.mark.parametrize(("tokens", "tactic"), [(1, DECODE), (16, DECODE), (138, both(**TILES[0]))], ids=str)
+def test_weight_only_experts(tokens, tactic):
+    experts = experts_in("fp8_block weight_only")
+    layer = functools.partial(launch.fused_experts, *uneven_inputs(tokens, experts), experts, tactic=tactic)
+    assert wrong_beside_noise(layer, 2000) == 0

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.quantize import QuantizeSpec
 from launch import Experts, Quantized, fused_experts, quantize_experts, reference, shard_experts
-from launch.formats import FORMATS
+from launch.formats import FORMATS, Format
+from launch.formats.scales import Granularity
 from launch.profiling.models import resolve
 from launch.reference.formats import matrix_of
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
-from tests.gpu.support import assert_near, assert_same, both, make_experts
+from tests.gpu.support import TOKENWISE, assert_near, assert_same, both, make_experts
 from tests.host.support import MODEL, empty, layer_plan
 from tests.host.test_arguments import refused
 from tests.host.test_models import CONFIGS
@@ -46,6 +47,9 @@ def meta_experts(quant="fp8_block", **fields):
         ("fp8_channel", {"w13_scale": empty(8, 128, dtype=SIZE)}, "it must be [E=8, rows=256]"),
         ("int8_channel", {"h_smooth": empty(256, dtype=SIZE)}, "it must be [I=128]"),
         (None, {"w2_scale": empty(8, dtype=SIZE)}, "w2_scale needs quant"),
+        (None, {"input_quant": "fp8"}, "input_quant='fp8'"),
+        ("int8_channel", {"input_quant": "fp8"}, "input_quant='fp8'"),
+        ("fp8_tensor", {"input_quant": "none", "x_scale": empty(1, dtype=SIZE)}, "so it takes no x_scale"),
     ],
 )  # fmt: skip
 def test_bad_scales(quant, changes, message):
@@ -62,11 +66,39 @@ def test_bad_inputs():
         (Quantized(codes, scales, SIZE), block, "x.dtype=torch.float32"),
         (Quantized(codes, scales), meta_experts("int8_channel"), "x is float8_e4m3fn; it must be int8"),
         (Quantized(codes, scales), meta_experts(None), "x is Quantized, but the experts are not"),
+        (Quantized(codes, scales), meta_experts(input_quant="none"), "the experts have input_quant='none'"),
     ]:
         refused(message, fused_experts, x, *choices, experts)
     too_wide = both(tokens=160, channels=256, schedule="cooperative")
     refused("leaves no registers", fused_experts, empty(5, 256), *choices, block, tactic=too_wide)
     refused("fp8_block already", quantize_experts, block, "fp8_tensor")
+
+
+@pytest.mark.parametrize("quant", FORMATS)
+def test_weight_only_experts_quantise_nothing_and_refuse_tiles_that_cannot_convert_them(quant):
+    model = dataclasses.replace(MODEL, quant=quant, input_quant="none")
+    sort, *gemms, _ = (launch.spec for launch in layer_plan(5, model).launches)
+    assert sort.quantize is None
+    assert [(gemm.tile.mainloop, gemm.input.element) for gemm in gemms] == [("mma", "bfloat16")] * 2
+    refused(
+        "wgmma cannot convert", layer_plan, 5, model, choice=both(tokens=16, channels=64, mainloop="wgmma")
+    )
+    refused("a tokenwise tile cannot convert", layer_plan, 5, model, choice=TOKENWISE)
+
+
+@pytest.mark.parametrize("quant", FORMATS)
+def test_the_reference_of_weight_only_experts_is_that_of_their_values(quant):
+    experts = quantized_experts(f"{quant} weight_only")
+    values = (torch.stack([matrix_of(experts, name, e, SIZE) for e in range(4)]) for name in ["w13", "w2"])
+    x, ids, weights = uneven_inputs(50, experts, dtype=torch.float16)
+    plain = reference.fused_experts(x, ids, weights, Experts(*(matrices.half() for matrices in values)))
+    assert error_of(reference.fused_experts(x, ids, weights, experts), plain) < 1e-3
+
+
+@pytest.mark.parametrize("kind", [Format, Granularity])
+def test_a_new_format_or_kind_of_scale_must_say_how_it_is_checked_and_planned(kind):
+    with pytest.raises(TypeError, match=r"abstract.*check.*(spec|weight_format)"):
+        type("Incomplete", (kind,), {})()
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -164,9 +196,8 @@ def test_shards_hold_exactly_the_weights_of_the_whole(variant, options, world):
 
 def compressed(kind, strategy, dynamic, bits=8):
     weights = {"type": kind, "strategy": strategy, "num_bits": bits}
-    return {
-        "config_groups": {"0": {"weights": weights, "input_activations": {"num_bits": 8, "dynamic": dynamic}}}
-    }
+    inputs = None if dynamic is None else {"num_bits": 8, "dynamic": dynamic}
+    return {"config_groups": {"0": {"weights": weights, "input_activations": inputs}}}
 
 
 @pytest.mark.parametrize(
@@ -176,6 +207,7 @@ def compressed(kind, strategy, dynamic, bits=8):
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor_static"),
         (compressed("float", "channel", True), "fp8_channel"),
         (compressed("int", "channel", True), "int8_channel"),
+        (compressed("float", "channel", None), "fp8_channel_weight_only"),
         (compressed("int", "channel", True, bits=4), "bfloat16"),
     ],
 )

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import itertools
 import json
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from launch import Tactic, Tile, explain, fused_moe
 from launch.ops.flow import dry_run, reload_tables
 from launch.problem.gpu import H100, Gpu
-from launch.problem.shape import AllreduceShape
+from launch.problem.shape import AllreduceShape, LayerShape
 from launch.profiling import models
 from launch.tuning import selection, tables
 from launch.tuning.space import BUCKETS, TILES, bucket_of, nearby_bucket
@@ -211,6 +212,18 @@ def test_an_allreduce_table_of_format_1_opens_whole():
         1: ("one_shot_pull", 2245.4),
         32: ("one_shot_pull", 2252.3),
     }
+
+
+def test_a_new_field_in_the_key_keeps_every_table_and_its_text(shipped, profiles, monkeypatch):
+    class Wider(collections.namedtuple("Fields", [*LayerShape._fields, "shared"], defaults=[0])):
+        __annotations__ = LayerShape.__annotations__ | {"shared": int}
+        format, operands = LayerShape.format, LayerShape.operands
+
+    monkeypatch.setattr(tables, "LayerShape", Wider)
+    for (key, buckets), path in zip(shipped, CHECKOUT.glob("profiles/*.json"), strict=True):
+        wider = key._replace(shape=Wider(*key.shape))
+        assert tables.read(path) == {wider: buckets}
+        assert "shared" not in tables.save(wider, buckets, profiles).read_text()
 
 
 def test_every_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):

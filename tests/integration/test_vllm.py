@@ -84,6 +84,13 @@ def test_8_bit_formats(device, quant, fields):
     check(device, experts, quant_config=config(experts.w2.dtype, **scales, **fields))
 
 
+@pytest.mark.parametrize("quant", ["fp8_tensor", "fp8_channel", "int8_channel"])
+def test_w8a16_whose_config_does_not_name_the_scales_granularity(device, quant):
+    experts = dataclasses.replace(experts_on(device, quant), input_quant="none")
+    scales = {"w1_scale": experts.w13_scale, "w2_scale": experts.w2_scale}
+    check(device, experts, quant_config=config(weight_quant_dtype=experts.w2.dtype, **scales))
+
+
 def test_static_scales(device):
     a1, a2 = torch.tensor(0.02, device=device), torch.tensor([0.03], device=device)
     experts = experts_on(device, "fp8_tensor")
