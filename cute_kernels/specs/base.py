@@ -102,6 +102,15 @@ def param_codes(params: type) -> list[str]:
     return flatten(make_params(params, str))
 
 
+@functools.cache
+def param_paths(params: type) -> list[str]:
+    """Returns the dotted name of each value that the kernel takes, such as "matmul.order.offsets"."""
+    paths = []
+    for name, hint in get_type_hints(params, include_extras=True).items():
+        paths += [name] if hasattr(hint, "__metadata__") else [f"{name}.{path}" for path in param_paths(hint)]
+    return paths
+
+
 def ceil_div(value: Any, step: Any) -> Any:
     """Divides non-negative integers and rounds up, on the host or the device."""
     return (value + (step - 1)) // step

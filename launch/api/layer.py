@@ -51,8 +51,11 @@ def run_layer(
     if constraints.tactic is not None:
         expect_type("tactic", constraints.tactic, Tactic)
     tensors, quantized_from = with_input("x", x, tensors)
+    op = FUSED_EXPERTS if router is None else FUSED_MOE
+    if norm is None and comm is None:  # the usual call, whose host time matters most
+        return op.call(tensors, LayerOptions(experts, router, quantized_from, None, None, constraints))["out"]
     options = LayerOptions(experts, router, quantized_from, *add_finalize(tensors, norm, comm), constraints)
-    return result_of((FUSED_EXPERTS if router is None else FUSED_MOE).call(tensors, options), norm)
+    return result_of(op.call(tensors, options), norm)
 
 
 @overload

@@ -76,16 +76,22 @@ class MoeLayer(nn.Module):
         batch_invariant: bool = False,
     ) -> Any:
         """Runs the layer. The keywords are those of `fused_moe` and `fused_experts`."""
-        tensors: dict[str, Any] = {**self._parameters, **self._buffers}
+        tensors: dict[str, Any] = {
+            **self._parameters,
+            **self._buffers,
+            "out": out,
+            "shared": shared,
+            "num_tokens": num_tokens,
+            "workspace": workspace,
+        }
         bias = tensors.pop("router_bias", None)
         router = self._router_options if len(routing) == 1 else None
         if router is not None:
             tensors.update(logits=routing[0], bias=bias, out_ids=out_ids)
         elif len(routing) == 2 and out_ids is None:
-            tensors.update(topk_ids=routing[0], topk_weights=routing[1])
+            tensors["topk_ids"], tensors["topk_weights"] = routing
         else:
             raise TypeError("pass topk_ids and topk_weights; logits and out_ids need a layer with a router")
-        tensors.update(out=out, shared=shared, num_tokens=num_tokens, workspace=workspace)
         constraints = Constraints(tactic, deterministic, batch_invariant)
         result = run_layer(x, tensors, self._expert_options, router, constraints, comm, norm)
         if norm is None:

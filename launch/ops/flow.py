@@ -159,7 +159,7 @@ def _check_workspace_apart(addresses: dict[str, int], size: int) -> None:
 def execute(check: Check, tensors: Tensors, options: Any, comm: Communicator | None = None) -> Tensors:
     """Runs a call, and returns `tensors` with those that it allocated."""
     signature, addresses = describe(tensors)
-    if min(addresses.values(), default=0) < SURELY_MAPPED and ensure_memory(tensors):
+    if addresses and min(addresses.values()) < SURELY_MAPPED and ensure_memory(tensors):
         signature, addresses = describe(tensors)
     key = check, options, signature
     if _dry_run.get() is not None:

@@ -8,11 +8,12 @@ import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
-from cute_kernels.specs.base import KernelSpec, flatten, param_codes
+from cute_kernels.specs.base import KernelSpec, param_codes, param_paths
 from launch.planning.plan import BoxLayout, Launch, Ref
 
 TENSOR_MAP_BYTES = 128
 _CELL_BYTES = 8
+_ADDRESS_CODE = "q"
 
 
 class FrameLayout:
@@ -23,6 +24,8 @@ class FrameLayout:
         codes = [code for spec in specs for code in param_codes(spec.params)]
         cells = (f"{code}{_CELL_BYTES - struct.calcsize(code)}x" for code in codes)
         self.struct = struct.Struct("=" + f"{TENSOR_MAP_BYTES}s" * maps + "".join(cells))
+        self.address_cells = [cell for cell, code in enumerate(codes) if code == _ADDRESS_CODE]
+        self.flatteners = [operator.attrgetter(*param_paths(spec.params)) for spec in specs]
 
         map_offsets = iter(range(0, self.struct.size, TENSOR_MAP_BYTES))
         cell_offsets = iter(range(maps * TENSOR_MAP_BYTES, self.struct.size, _CELL_BYTES))
@@ -34,27 +37,37 @@ class FrameLayout:
 
 
 class Frame:
-    """One plan's values, which lack only their tensors' addresses. A server keeps thousands of these."""
+    """One plan's values, which lack only their tensors' addresses.
+
+    A server keeps thousands of these, so they hold tuples of plain values, which the garbage collector skips.
+    """
+
+    __slots__ = ("_cells", "_encode", "_maps", "_owners", "_pick", "_struct", "_tensors", "_values")
 
     def __init__(
         self, layout: FrameLayout, launches: Sequence[Launch], encode: Callable[[BoxLayout, int], bytes]
     ) -> None:
+        values, cells, owners = [], [], []
+        for flatten, launch in zip(layout.flatteners, launches, strict=True):
+            values += flatten(launch.params)
+        for cell in layout.address_cells:
+            if type(ref := values[cell]) is Ref:
+                values[cell] = ref.offset
+                cells.append(cell)
+                owners.append(ref.tensor)
         self._struct, self._encode = layout.struct, encode
-        self._maps = [tensor_map for launch in launches for tensor_map in launch.maps]
-        self._values = flatten(tuple(launch.params for launch in launches))
-        self._cells = [cell for cell, value in enumerate(self._values) if isinstance(value, Ref)]
-        tensors = {self._values[cell].tensor for cell in self._cells} | {m.base.tensor for m in self._maps}
-        self._tensors = tuple(tensors)
+        self._values, self._cells, self._owners = tuple(values), tuple(cells), tuple(owners)
+        self._maps = tuple([tensor_map for launch in launches for tensor_map in launch.maps])
+        self._tensors = tuple({*owners, *[tensor_map.base.tensor for tensor_map in self._maps]})
         self._pick = operator.itemgetter(*self._tensors)
 
     def packed(self, addresses: Mapping[str, int]) -> bytes:
         return _pack_once(self, self._pick(addresses))
 
     def pack(self, bases: tuple[int, ...]) -> bytes:
-        base_of, values = dict(zip(self._tensors, bases, strict=True)), self._values.copy()
-        for cell in self._cells:
-            ref = values[cell]
-            values[cell] = base_of[ref.tensor] + ref.offset
+        base_of, values = dict(zip(self._tensors, bases, strict=True)), list(self._values)
+        for cell, tensor in zip(self._cells, self._owners, strict=True):
+            values[cell] += base_of[tensor]
         maps = [self._encode(layout, base_of[ref.tensor] + ref.offset) for ref, layout in self._maps]
         return self._struct.pack(*maps, *values)
 
