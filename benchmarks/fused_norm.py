@@ -24,7 +24,7 @@ def in_pytorch(
 
 
 def compare(tokens: int, active: int, compiled: object) -> tuple[int, list[float]]:
-    """The bytes that the chain must move, and both times. Inputs rotate, so that they are not in L2."""
+    """Returns the bytes that the chain must move, and both times. Inputs rotate, to stay out of L2."""
     moved = int(tokens * HIDDEN * (2 * (active + 4) + 1 / 2 + 1 / 16))
     fused, plain = [], []
     for _ in range(min(1024, max(4, math.ceil(COLD_BYTES / moved)))):

@@ -5,15 +5,14 @@ import itertools
 
 import torch
 
+from benchmarks.ratios import LAYERS
 from launch import Experts, Router, fused_moe, route, sort_by_expert
 from launch.profiling.models import Model, resolve
 from launch.profiling.timer import race
 
-LAYERS = {"qwen3-30b-a3b": 1, "mixtral-8x7b": 2, "deepseek-v3": 8, "llama4-maverick": 8}  # and their TP
-
 
 def compare(model: Model, experts: Experts, router: Router, tokens: int) -> list[float]:
-    """µs of the sort, of routing and the sort, and of the layer."""
+    """Returns the µs of the sort, of routing and the sort, and of the layer."""
     x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=experts.w2.device)
     logits = torch.randn(tokens, model.experts, device=x.device)
     sort = functools.partial(sort_by_expert, *route(logits, router), experts)

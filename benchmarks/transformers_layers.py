@@ -48,7 +48,7 @@ def prefill_ms(model: Any, prompts: torch.Tensor) -> float:
 
 
 def decode_ms(model: Any, prompts: torch.Tensor) -> float:
-    """Under `generate`, which swaps the default experts for those that decode faster."""
+    """Returns the ms of a step of `generate`, which swaps the default experts for faster ones."""
     clock, mask = Clock(), torch.ones_like(prompts)
     model.generate(prompts, attention_mask=mask, max_new_tokens=1 + STEPS, do_sample=False, streamer=clock)
     return statistics.median(end - start for start, end in itertools.pairwise(clock.times[1:]))

@@ -28,7 +28,7 @@ class Block(nn.Module):
 
 
 def make_blocks(comm: Communicator, device: str) -> tuple[Block, Block]:
-    """This rank's share, and the whole to compare with. Every rank draws the same weights."""
+    """Returns this rank's share, and the whole to compare with. Every rank draws the same weights."""
 
     def weights(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=device) / shape[-1] ** 0.5

@@ -27,7 +27,7 @@ _SHORT_WINDOW = 0.04
 
 
 def _run_forked(tasks: Sequence[Callable[[], None]], jobs: int) -> bool:
-    """A process for each task, so that a crash or a hang ends only it. Returns whether all succeeded."""
+    """Runs each task in a process, so that a crash or a hang ends only it. Returns whether all succeeded."""
     waiting, running, good = list(tasks), dict[Any, float](), True
     while waiting or running:
         while waiting and len(running) < jobs:

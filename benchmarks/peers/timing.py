@@ -43,7 +43,7 @@ def _side_stream() -> torch.cuda.Stream:
 
 
 def _replay(captured: Captured, count: int) -> list[float]:
-    """µs for a call, in each replay."""
+    """Returns the µs for a call, in each replay."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     events[0].record()
     for event in events[1:]:
@@ -54,10 +54,7 @@ def _replay(captured: Captured, count: int) -> list[float]:
 
 
 def alternate(contenders: Sequence[Captured], seconds: float) -> list[list[float]]:
-    """The median µs for a call in each contender's two windows: they take turns, and again in reverse.
-
-    Under a power cap the clock follows the work, so a window's first third is left for it to settle.
-    """
+    """Returns each contender's median µs in two windows: they take turns, and again in reverse."""
     counts = [max(3, math.ceil(1e6 * seconds / (_replay(c, 2)[1] * len(c.calls)))) for c in contenders]
     times: list[list[float]] = [[] for _ in contenders]
     order = range(len(contenders))
@@ -67,7 +64,7 @@ def alternate(contenders: Sequence[Captured], seconds: float) -> list[list[float
 
 
 def ceilings(form: str) -> Ceilings:
-    """A streaming read of 4 GiB, and cuBLAS's sustained rate: the best of a few variants of each."""
+    """Returns the best rates of a streaming read of 4 GiB and of a sustained cuBLAS product."""
     words, sums = torch.randn(2**30, device="cuda"), torch.empty(2**20, device="cuda")
 
     def read(block: int, steps: int) -> Tensor:

@@ -78,11 +78,7 @@ def make_weights(shape: Shape, form: str, device: str = "cuda") -> Weights:
 
 
 def make_batches(shape: Shape, tokens: int, skewed: bool = False, device: str = "cuda") -> list[Batch]:
-    """The batches of one graph, the same for every contender.
-
-    Each batch's experts are renamed to the next ones on a fixed random tour. An expert is then read again
-    only after all the others, so its weights are cold.
-    """
+    """Returns the batches of one graph, which are the same for every contender."""
     torch.manual_seed(tokens)
     odds = torch.tensor(popularity(shape.experts) if skewed else [1.0] * shape.experts, device=device)
     tour, start, batches = torch.randperm(shape.experts, device=device), 0, []

@@ -61,7 +61,7 @@ def _emit(ctx: Context, item: Item, acc: list[Float32], terms: list[Terms], writ
 
 @cute.jit
 def _finish(ctx: Context, item: Item, first: Int32, terms: list[Terms], write: Writer) -> None:
-    """Adds up a unit's items. One that goes on in the next round leaves its sums in two places by turns."""
+    """Adds up a unit's items. If it goes on in the next round, its total is kept in one of two buffers."""
     turn = divide(first, WARPS)[0] & 1
     acc = [select(item.chunk > ctx.warp, value, 0.0) for value in _load_acc(ctx, WARPS + turn)]
     for warp in cutlass.range(cutlass.max(0, ctx.warp - item.chunk), ctx.warp + 1, unroll=4):
@@ -85,7 +85,7 @@ def _run_rounds(ctx: Context, window: Window, last: Boolean, scale_bits: Int32, 
         if busy:
             acc = items.multiply(ctx, window, item, scale_bits)
             scale_bits = items.load(ctx, window, index + WARPS)
-        if first > 0:  # the last round's sums have been read
+        if first > 0:  # the last round's accumulators have been read
             cute.arch.sync_threads()
         _store_acc(ctx, ctx.warp, acc)
         cute.arch.sync_threads()

@@ -3,7 +3,7 @@
 An expert's rows are split evenly into as few token tiles as hold them. Work is numbered by expert,
 then by raster of token tiles, then by column tile, then by token tile, so that blocks running at
 the same time share their operands through L2. An atomic GEMM does all this for one slab of columns
-at a time, so that the sums stay in L2.
+at a time, so that the output stays in L2.
 
 Block b starts with tile b. Given a counter, it then claims the next that is free, so tiles that share
 operands also start together. In fixed turns they drift apart, by more than the microseconds that L2 holds.

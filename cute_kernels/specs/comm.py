@@ -91,7 +91,7 @@ class NormRule:
 
     @property
     def changes_sum(self) -> bool:
-        """Whether the new residual differs from the sum over ranks, and so has to be rounded."""
+        """Returns whether the new residual differs from the sum over ranks, and so has to be rounded."""
         return self.bias_dtype is not None or self.pre_norm or self.residual
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 COLUMNS = 512  # of tensor memory. Each has 128 lanes of 32 bits.
-ROWS = 128  # the M of an MMA, whose row i has its sums in lane i
+ROWS = 128  # the M of an MMA, whose row i has its accumulators in lane i
 
 
 class Kind(NamedTuple):

@@ -40,7 +40,7 @@ class Output(NamedTuple):
     copy_back: Launch | None = None  # to the caller's view, if `rows` are a packed copy of that
 
     def finish(self, plan: Plan) -> None:
-        """Is called once the launches that write the rows have been added."""
+        """Copies the rows to the caller's view if they are not there. Call it after their writers."""
         if self.copy_back:
             plan.add(self.copy_back)
 

@@ -9,7 +9,7 @@ Curves = dict[str, dict[int, float]]  # for each contender: time over floor, by 
 
 
 def expect_drawable(path: Path) -> None:
-    """So that no measurement is made in vain."""
+    """Raises if the plot could not be saved, so that no measurement is made in vain."""
     if importlib.util.find_spec("matplotlib") is None:
         raise RuntimeError("a plot needs matplotlib: install cute-moe[plot]")
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
@@ -19,7 +19,7 @@ def expect_drawable(path: Path) -> None:
 
 
 def draw(panels: dict[str, Curves], path: Path, title: str, columns: int = 1) -> None:
-    """A contender keeps its colour in all the panels."""
+    """Saves the panels as one picture, in which a contender keeps its colour."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator

@@ -36,7 +36,7 @@ TILES = (
     Tile(tokens=160, channels=256, schedule="cooperative"),
 )
 
-# The same for FP8, whose partial sums leave fewer registers for tokens.
+# The same for FP8, whose partial accumulators leave fewer registers for tokens.
 FP8_TILES = (
     Tile(tokens=16, channels=64, depth=128),
     Tile(tokens=16, channels=128, depth=128),

@@ -171,7 +171,7 @@ def test_mma(hopper, blackwell, spec):
 @pytest.mark.parametrize(
     "spec", [spec for spec in MMA if not spec.weights.scales and spec.tile.tokens > 16], ids=name_of
 )
-def test_mma_adds_to_its_sums_where_they_are(blackwell, spec):
+def test_mma_adds_to_its_accumulators_where_they_are(blackwell, spec):
     text = blackwell[spec].text
     assert not re.findall(r"MOV\S* R\d+, (?:RZ, RZ, )?R\d+", text[text.index("HMMA") : text.rindex("HMMA")])
 

@@ -7,7 +7,7 @@ from benchmarks.peers.workload import Batch, Call, Weights
 
 
 def prepare(batch: Batch, weights: Weights, align: int = 128) -> Call:
-    """`align` is each expert's row padding and the M tile."""
+    """Returns the layer, with `align` as each expert's row padding and as the M tile."""
     (x, topk_ids, topk_weights), (w13, w2, w13_scale, w2_scale) = batch, weights
     dg, fp8 = wheel.module("deep_gemm"), weights.fp8
     layout = glue.sort_slots(topk_ids, len(w2), align)

@@ -58,7 +58,7 @@ def _interleaved(w13: Tensor) -> Tensor:
 
 
 def _winner(shape: Shape, tokens: int, mode: str) -> Tactic:
-    """A token count that was not tuned takes the tactic of the nearest one that was."""
+    """Returns the tactic of the nearest token count that was tuned."""
     winners = read_winners()
     name = next((name for name, known in SHAPES.items() if known == shape), None)
     tuned = [count for count in TOKENS if f"{name} {count} {mode}" in winners]

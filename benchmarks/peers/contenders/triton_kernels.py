@@ -19,10 +19,7 @@ def _transposed(w: Tensor, interleave: bool) -> Tensor:
 
 
 def prepare(batch: Batch, weights: Weights, split_k: int | None = 1) -> Call:
-    """matmul_ogs with fused gather and activation. vLLM pins split_k to 1 on Hopper; None frees it.
-
-    Above top-1 its scatter is a second, one-warp-per-token kernel, so `combine` stands in for that.
-    """
+    """Returns matmul_ogs with a fused gather and activation. vLLM pins split_k to 1; None frees it."""
     (x, topk_ids, topk_weights), (w13, w2) = batch, weights[:2]
     ogs, routing = _tk("matmul_ogs"), _tk("routing")
     experts, layout = len(w2), glue.sort_slots(topk_ids, len(w2))

@@ -22,7 +22,7 @@ WINNERS = Path(__file__).with_name("tactics.json")  # the fastest on an H100, fo
 
 
 def import_layer(root: Path, stubs: dict[str, Any]) -> None:
-    """Import the wheel's sm90 files, unedited, without the rest of FlashInfer."""
+    """Imports the wheel's sm90 files, unedited, without the rest of FlashInfer."""
 
     def plain(function: Any = None, **_: Any) -> Any:
         return function if callable(function) else plain

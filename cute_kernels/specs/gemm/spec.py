@@ -88,7 +88,7 @@ class GemmSpec(TiledMatmul):
         if self.weight_only and self.orientation.tokens_are_m:
             return "a tokenwise tile cannot convert the weights, as input_quant='none' needs"
         if self.promotes and not self.fits_partial_accs(1, self.tile.tokens):
-            return "it leaves no registers for the partial sums that FP8 needs"
+            return "it leaves no registers for the partial accumulators that FP8 needs"
         if self.smem.stages < _FEWEST_STAGES:
             return f"shared memory cannot hold {_FEWEST_STAGES} of its stages"
         return None
