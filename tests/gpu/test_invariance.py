@@ -56,8 +56,10 @@ def test_with_given_choices_a_shared_term_and_a_norm(top_k):
 
 
 def test_over_ranks_whose_strategy_changes_with_the_batch():
-    whole, ranks = make_experts(8, 2048, 256), Ranks(4, 1500, 2048)
-    shards = [shard_experts(whole, rank, 4) for rank in range(4)]
+    with torch.device(support.roomy_device()):
+        whole = make_experts(8, 2048, 256)
+        inputs = uneven_inputs(1500, whole)
+    shards, ranks = [shard_experts(whole, rank, 4) for rank in range(4)], Ranks(4, 1500, 2048)
     assert [ranks.comms[0].strategy(tokens) for tokens in (1, 1500)] == ["one_shot", "two_shot"]
 
     def layer(*inputs):
@@ -65,4 +67,4 @@ def test_over_ranks_whose_strategy_changes_with_the_batch():
             lambda rank, comm: fused_experts(*inputs, shards[rank], comm=comm, batch_invariant=True)
         )[0]
 
-    check_invariant(layer, *uneven_inputs(1500, whole))
+    check_invariant(layer, *inputs)

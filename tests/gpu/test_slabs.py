@@ -7,7 +7,7 @@ import torch
 
 import launch
 from launch import Norm, reference
-from launch.ops.flow import forget_plans
+from launch.ops import flow, workspace
 from launch.problem import gpu as gpu_facts
 from launch.profiling.models import Model
 from launch.scheduling import slabs
@@ -27,17 +27,24 @@ from tests.gpu.support import (
 TOKENS, TOP_K, HIDDEN = 3000, 8, 1296
 
 
+def forget_sizes():
+    """Plans and workspace sizes are remembered, and depend on the limits that these tests change."""
+    flow.forget_plans()
+    workspace.most_scratch.cache_clear()
+    workspace._peaks.cache_clear()
+
+
 @pytest.fixture
 def in_slabs(monkeypatch):
     def run(call):
         with monkeypatch.context() as patch:
             patch.setattr(slabs, "_SCRATCH_BYTES", 0)
             assert slabs.stored_slab_columns(Model(12, TOP_K, HIDDEN, 88).shape, TOKENS) == 512
-            forget_plans()
+            forget_sizes()
             try:
                 return call()
             finally:
-                forget_plans()
+                forget_sizes()
 
     return run
 
@@ -74,9 +81,9 @@ def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
 @pytest.fixture
 def adding(monkeypatch):
     monkeypatch.setattr(gpu_facts, "_RESIDENT_L2_BYTES", 2 * TOKENS * 512)
-    forget_plans()
+    forget_sizes()
     yield functools.partial(run_poisoned, deterministic=False)
-    forget_plans()
+    forget_sizes()
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
