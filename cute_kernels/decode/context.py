@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.matmul.context import Matmul, WorkTile
+from cute_kernels.matmul.fragments import GroupPlace
 from cute_kernels.primitives.memory import smem_array, smem_base
 from cute_kernels.primitives.scalar import Divisor
 from cute_kernels.primitives.warp import keep_in_register, warp_index
@@ -77,10 +78,17 @@ class Context(Matmul):
         self.weight_of_row = smem_array(self.smem + spec.smem.weight_of_row, Float32)
         self.row_of_slot = smem_array(self.smem + spec.smem.row_of_slot, Int32)
         self.own_weights = self.smem + self.warp * (spec.slices * TILE_CHANNELS * SLICE_BYTES)
+        self.own_groups = self.smem + spec.smem.groups + self.warp * (spec.slices * spec.group_bytes)
         # The assembler miscodes a `cp.async` that has both a cache hint and a uniform part in its target.
         row = self.lane >> 3
         self.copy_target = keep_in_register(
             self.own_weights + row * SLICE_BYTES + 16 * ((self.lane & 7) ^ row)
+        )
+
+    def groups_of(self, item: Item, index: Int32 | int) -> GroupPlace:
+        """Returns where the warp has the group scales of one of its item's slices."""
+        return GroupPlace(
+            self.own_groups + index * self.spec.group_bytes, item.chunk * self.spec.slices + index
         )
 
     def own_rows(self) -> list[Int32]:

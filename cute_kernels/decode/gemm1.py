@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cute_kernels.decode import grouping, hints, stream
 from cute_kernels.decode.context import Columns, Context, Units
 from cute_kernels.matmul.scales import load_static_output_scale
+from cute_kernels.numerics.interleave import interleaved_column
 from cute_kernels.numerics.quantize import e4m3_pairs
 from cute_kernels.primitives.memory import global_array, prefetch_to_l2, row_address, store_generic
 from cute_kernels.primitives.ptx import keep_parameters
@@ -41,16 +42,21 @@ def _prefetch_inputs(ctx: Context) -> None:
 def _write(
     ctx: Context, static_scale: Float32, row: Int32, column: Int32, word: Int32, wanted: Boolean
 ) -> None:
-    if ctx.spec.quantized_output:
-        (code,) = e4m3_pairs(ctx.spec.quantized_output, unpack(ctx.spec.out_dtype, word), static_scale)
+    output = ctx.spec.converted_output
+    if output and output.is_quantized:
+        (code,) = e4m3_pairs(output, unpack(ctx.spec.out_dtype, word), static_scale)
         store_generic(ctx.output_address(ctx.first_slot + row, column), code, 8, wanted)
     else:
-        store_generic(ctx.output_address(ctx.first_slot + row, 2 * column), word, 16, wanted)
+        place = interleaved_column(column) if output else column
+        store_generic(ctx.output_address(ctx.first_slot + row, 2 * place), word, 16, wanted)
 
 
 def _make_h(ctx: Context, most_rows: Divisor, blocks: Divisor) -> None:
     static_scale = load_static_output_scale(ctx)
-    lacks_registers = ctx.spec.choices.rule and ctx.spec.quantizes_input  # for both x and the logits
+    converts = ctx.spec.converts_input
+    lacks_registers = (
+        ctx.spec.choices.rule and converts and converts.is_quantized
+    )  # for both x and the logits
     started = stream.start_one_row(ctx) if ctx.spec.has_one_input_row and not lacks_registers else None
     units = _own_units(ctx, grouping.group_choices(ctx, most_rows), blocks)
     write = functools.partial(_write, ctx, static_scale)

@@ -10,6 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cute_kernels.decode.context import Context, Window
 from cute_kernels.matmul.scales import clamp_block, token_scale_address
+from cute_kernels.numerics.interleave import interleave_values
 from cute_kernels.numerics.quantize import block_scale, quantize_vector
 from cute_kernels.numerics.vectors import widen
 from cute_kernels.primitives import memory
@@ -70,12 +71,21 @@ def _copy(ctx: Context, window: Window) -> None:
         _copy_span(ctx, _span(ctx, window, index))
 
 
+@cute.jit
+def _interleave(ctx: Context, window: Window) -> None:
+    """Reorders the vectors that the thread has copied. A row has an even number of spans, so warps agree."""
+    for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * WARPS, unroll=1):
+        span = _span(ctx, window, index)
+        place = input_address(ctx, span.row, span.first_slice) + 16 * (ctx.lane & 15)
+        memory.store_smem_vector(place, interleave_values(memory.load_smem_vector(place)))
+
+
 def _load_spans(ctx: Context, window: Window, first: Int32) -> list[Int32]:
     words: list[Int32] = []
     for span in (_span(ctx, window, first + i * WARPS) for i in range(_AT_ONCE)):
         column = span.first_slice * SLICE_BYTES + ctx.lane * VECTOR
         source = memory.row_address(ctx.params.x + Int64(2 * column), span.source, ctx.params.x_pitch)
-        words += memory.load_vector(source, span.exists & (column < 2 * ctx.params.depth))
+        words += memory.load_vector(source, span.exists & (column < 2 * ctx.input_depth))
     return words
 
 
@@ -102,7 +112,7 @@ def _quantize(
     if cutlass.const_expr(target.scope == "token"):
         for row in cutlass.range(ctx.warp, window.rows, WARPS, unroll=1):
             source = memory.row_address(ctx.params.x, _source(ctx, window, row), ctx.params.x_pitch)
-            found = token_scale(ctx.spec.out_dtype, target.element, source, 2 * ctx.params.depth)
+            found = token_scale(ctx.spec.out_dtype, target.element, source, 2 * ctx.input_depth)
             memory.store_smem_word(scale_address(ctx, row, 0), float_bits(found))
         cute.arch.sync_threads()
     spans = window.rows * ctx.spans.value
@@ -116,17 +126,21 @@ def _quantize(
 
 
 def start(ctx: Context, window: Window) -> Started:
-    if ctx.spec.quantizes_input is None:
+    target = ctx.spec.converts_input
+    if target is None or not target.is_quantized:
         _copy(ctx, window)
         cute.arch.cp_async_commit_group()
         return [], Float32(0.0)
-    words, static = _load_spans(ctx, window, ctx.warp), ctx.spec.quantizes_input.scope == "static"
+    words, static = _load_spans(ctx, window, ctx.warp), target.scope == "static"
     return words, memory.global_array(ctx.params.x_scales.base, Float32)[0] if static else Float32(0.0)
 
 
 def finish(ctx: Context, window: Window, started: Started) -> None:
-    if ctx.spec.quantizes_input is None:
-        cute.arch.cp_async_wait_group(0)  # the weights' copies are in no group yet, if they came later
+    target = ctx.spec.converts_input
+    if target and target.is_quantized:
+        _quantize(ctx, target, window, *started)
     else:
-        _quantize(ctx, ctx.spec.quantizes_input, window, *started)
+        cute.arch.cp_async_wait_group(0)  # the weights' copies are in no group yet, if they came later
+        if target:
+            _interleave(ctx, window)
     cute.arch.sync_threads()

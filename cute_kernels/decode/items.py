@@ -6,13 +6,15 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 from cute_kernels.decode import inputs
 from cute_kernels.decode.context import Context, Item, Window
 from cute_kernels.matmul import fragments
+from cute_kernels.matmul.groups import copy_groups
 from cute_kernels.matmul.scales import clamp_block, load_weight_scale, weight_scale_index, weight_scale_value
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.mma import mma_sync, zero_acc
-from cute_kernels.primitives.scalar import fma
+from cute_kernels.primitives.scalar import divide_up, fma
+from cute_kernels.primitives.warp import keep_in_register
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.decode import SHORT_ITEM_SLICES, TILE_CHANNELS
-from cute_kernels.specs.matmul import SLICE_BYTES
+from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
 _TILE_SLICE_BYTES = TILE_CHANNELS * SLICE_BYTES
 
@@ -33,12 +35,21 @@ def _copy(ctx: Context, item: Item) -> None:
                 memory.cp_async_16_evict_first(
                     target + i * _TILE_SLICE_BYTES, source + i * SLICE_BYTES, wanted
                 )
+    if ctx.spec.weights.by_group:
+        _copy_groups(ctx, item)
+
+
+def _copy_groups(ctx: Context, item: Item) -> None:
+    lane = keep_in_register(ctx.lane)  # found anew, or all that derives from it would be held, and spill
+    for i in range(ctx.spec.slices):
+        target, slice_ = ctx.groups_of(item, i)
+        copy_groups(ctx, lane, item.work, slice_, target, strips=1)
 
 
 def _load_scale(ctx: Context, item: Item) -> Int32:
     """Returns, in lane 2s + h, the block scale of half h in slice s. Other scales go to their row's quad."""
     weights = ctx.spec.weights
-    if weights.scales is None:
+    if weights.scales is None or weights.by_group:
         return Int32(0)
     half = ctx.lane & 1
     column = 0 if weights.by_block else ctx.lane >> 2
@@ -64,13 +75,13 @@ def _factors(
     ctx: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
 ) -> list[Float32 | float]:
     """Returns what the lane's accumulators of one slice are multiplied by."""
-    if ctx.spec.weights.scales is None:
-        return [1.0] * (2 * len(places))
-    scale = weight_scale_value(ctx, scale_bits)
     slice_ = item.chunk * ctx.spec.slices + index
-    first = 2 * index if ctx.spec.weights.by_block else ctx.lane & ~3
     scaled = places if ctx.spec.input.is_quantized else []
     tokens = [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in scaled]
+    if ctx.spec.weights.scales is None or ctx.spec.weights.by_group:
+        return 2 * (tokens or [1.0] * len(places))
+    scale = weight_scale_value(ctx, scale_bits)
+    first = 2 * index if ctx.spec.weights.by_block else ctx.lane & ~3
     halves = [cute.arch.shuffle_sync(scale, first + half) for half in range(2)]
     if not tokens:
         return [half for half in halves for _ in places]
@@ -78,10 +89,15 @@ def _factors(
 
 
 def _add_slice(
-    ctx: Context, total: list[Float32], tokens: Int32, index: Int32, factors: list[Float32 | float]
+    ctx: Context,
+    item: Item,
+    total: list[Float32],
+    tokens: Int32,
+    index: Int32,
+    factors: list[Float32 | float],
 ) -> list[Float32]:
     spec, dtype = ctx.spec, fragments.mma_dtype(ctx.spec)
-    lane_byte = (ctx.lane & 15) * SLICE_BYTES + 16 * ((ctx.lane >> 4) ^ (ctx.lane & 7))
+    lane_byte = fragments.weight_byte(spec, ctx.lane)
     start = ctx.own_weights + index * _TILE_SLICE_BYTES
 
     def a_address(k: int) -> Int32:
@@ -92,7 +108,8 @@ def _add_slice(
         return tokens + index * (spec.input_ratio * SLICE_BYTES) + (part * SLICE_BYTES + k)
 
     acc = zero_acc(dtype)
-    for b, a in zip(fragments.b_words(spec, b_address), fragments.a_fragments(spec, a_address), strict=True):
+    weights = fragments.a_fragments(ctx, dtype, a_address, ctx.groups_of(item, index))
+    for b, a in zip(fragments.b_words(spec, b_address), weights, strict=True):
         acc = mma_sync(dtype, a, fragments.b_fragment(spec, b), acc)
     own = acc[:: 4 // len(total)]
     return [
@@ -107,6 +124,13 @@ def _input_start(ctx: Context, window: Window, item: Item) -> Int32:
     return inputs.input_address(ctx, ctx.place(window, item.work.row(row)), first_slice) + 16 * chunk + byte
 
 
+def _live_slices(ctx: Context, item: Item) -> Int32 | int:
+    """Returns how many slices to multiply. Those past K are zeros, but 4-bit ones are costly to decode."""
+    if not ctx.spec.weights.by_group:
+        return ctx.spec.slices
+    return cutlass.min(ctx.spec.slices, divide_up(ctx.params.depth, SLICE) - item.chunk * ctx.spec.slices)
+
+
 @cute.jit
 def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> list[Float32]:
     """Returns the lane's part of the item's product, with its scales: by half, and then by its own rows."""
@@ -117,7 +141,7 @@ def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> lis
     unroll = 2 if cutlass.const_expr(is_light) else 1  # more would spill
     memory.cp_async_wait_all()
     cute.arch.sync_warp()
-    for index in cutlass.range(ctx.spec.slices, unroll=unroll):
-        total = _add_slice(ctx, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
+    for index in cutlass.range(_live_slices(ctx, item), unroll=unroll):
+        total = _add_slice(ctx, item, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
     cute.arch.sync_warp()
     return total

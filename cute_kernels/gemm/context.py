@@ -5,12 +5,14 @@ from cutlass import Int32, cute
 from cute_kernels.gemm.queue import WorkQueue
 from cute_kernels.gemm.scheduler import TileScheduler
 from cute_kernels.matmul.context import Matmul
+from cute_kernels.matmul.fragments import GroupPlace
 from cute_kernels.primitives.memory import smem_base
 from cute_kernels.primitives.pipeline import Pipeline
-from cute_kernels.primitives.scalar import divide_up
+from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.specs import tcgen05
 from cute_kernels.specs.base import WARPGROUP
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec
+from cute_kernels.specs.groups import STRIP
 from cute_kernels.specs.matmul import SLICE_BYTES
 
 # All of the kernel's named barriers. There are two of each: one for each consumer warpgroup.
@@ -49,7 +51,7 @@ class Context(Matmul):
 
     def weights_slice(self, stage: Int32 | int, index: int) -> Int32:
         """Returns the address of one of a stage's slices of the weights."""
-        size = self.spec.tile.channels * SLICE_BYTES
+        size = self.spec.tile.channels * self.spec.slice_bytes
         return self.smem + self.spec.smem.weights + (stage * self.spec.slices + index) * size
 
     def tokens_slice(self, stage: Int32 | int, index: int) -> Int32:
@@ -58,6 +60,11 @@ class Context(Matmul):
         return self.smem + self.spec.smem.tokens + (stage * self.spec.input_slices + index) * size
 
     def scales_slice(self, stage: Int32, index: int) -> Int32:
-        """Returns the address of the block scales that go with one of a stage's slices of the weights."""
+        """Returns the address of the scales that go with one of a stage's slices of the weights."""
         size = self.spec.scale_sizes.slice_bytes
         return self.smem + self.spec.smem.scales + (stage * self.spec.slices + index) * size
+
+    def groups_of(self, stage: Int32, step: Int32, index: int, row: Int32) -> GroupPlace:
+        """Returns where one of a stage's slices has the group scales of the strip that starts at a row."""
+        strip = self.scales_slice(stage, index) + divide(row, STRIP)[0] * self.spec.group_bytes
+        return GroupPlace(strip, step * self.spec.slices + index)

@@ -81,19 +81,20 @@ def _fill_stage(
 @cute.jit
 def _gather_rows(ctx: Context, thread: Int32, work: WorkTile, state: PipelineState, rows: int) -> None:
     slices = ctx.spec.input_slices
+    stages = ceil_div(_PREPARED_SLICES, slices)
     lane = thread & 31
     passes = range(ceil_div(rows, _PASS_ROWS))
     own_row = (lane >> 2) * _PASS_ROWS + (thread >> 5) * 4 + (lane & 3)  # of the warp's 32 in eight passes
     token_of_row = memory.global_array(ctx.params.order.token_of_row, Int32)
     own_tokens = [token_of_row[work.row(own_row + i * _PASS_ROWS)] for i in passes[::8]]
-    for step in cutlass.range(0, ctx.steps, _PREPARED_SLICES // slices, unroll=1):
+    for step in cutlass.range(0, ctx.steps, stages, unroll=1):
         k = step * (slices * SLICE) + (thread & 7) * VECTOR
         tokens = [cute.arch.shuffle_sync(own_tokens[i // 8], 4 * (i % 8) + (lane >> 3)) for i in passes]
         words = _load_scales(ctx, thread, tokens, step)
         sources = [
             memory.row_address(ctx.params.x + Int64(2 * k), token, ctx.params.x_pitch) for token in tokens
         ]
-        for i in cutlass.range_constexpr(_PREPARED_SLICES // slices):
+        for i in cutlass.range_constexpr(stages):
             if step + i < ctx.steps:
                 _fill_stage(ctx, thread, sources, words, k, state, i * slices)
                 state = ctx.pipeline.next(state)

@@ -1,7 +1,7 @@
 """The producer warps: one for the schedule and the weights, and one or three for the tokens.
 
 A stage holds a few slices of each operand. A slice is 128 bytes of K for every row of the tile, in the
-128-byte swizzle.
+128-byte swizzle. 4-bit weights may have half a slice instead, in the 64-byte swizzle.
 """
 
 import cutlass
@@ -17,6 +17,7 @@ from cute_kernels.primitives.pipeline import PipelineState, initial_state
 from cute_kernels.primitives.scalar import divide_up
 from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
+_FETCHED_BYTES = 256  # of a row, by L2
 _FEWEST_WAVES = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
 
 
@@ -27,8 +28,11 @@ def _weight_coordinates(ctx: Context, work: WorkTile, k: Int32) -> tuple[Int32 |
 
 
 def _l2_policy(ctx: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
-    """Marks only odd slices evict-first: L2 fetches one with the one before, and could drop it unread."""
-    return tma.l2_policy(sole_reader & ((slice_ | ctx.scheduler.params.keep_output_in_l2) & 1 == 1))
+    """Marks only the last slice that L2 fetches at once as evict-first, or it could be dropped unread."""
+    last = _FETCHED_BYTES // ctx.spec.slice_bytes - 1
+    return tma.l2_policy(
+        sole_reader & ((slice_ | last * ctx.scheduler.params.keep_output_in_l2) & last == last)
+    )
 
 
 @cute.jit
@@ -37,7 +41,7 @@ def _load_weight_boxes(
 ) -> None:
     spec = ctx.spec
     with cute.arch.elect_one():
-        size = spec.slices * spec.tile.channels * SLICE_BYTES
+        size = spec.slices * spec.tile.channels * spec.slice_bytes
         cute.arch.mbarrier_arrive_and_expect_tx(ctx.pipeline.full(state), size)
         for i in cutlass.range_constexpr(spec.slices):
             origin = _weight_coordinates(ctx, work, step * spec.tile.depth + i * SLICE)
@@ -62,6 +66,8 @@ def schedule_and_load_weights(ctx: Context, weights: TensorMap) -> None:
             _load_weight_boxes(ctx, weights, work, sole_reader, state, step)
             if cutlass.const_expr(ctx.spec.weights.by_block):
                 scales.load_weight_scales(ctx, scale_source, state, step)
+            elif cutlass.const_expr(ctx.spec.weights.by_group):
+                scales.load_groups(ctx, work, state, step)
             state = ctx.pipeline.next(state)
         index = cute.arch.make_warp_uniform(index) + blocks
         queue_state = ctx.queue.next(queue_state)

@@ -1,6 +1,6 @@
-"""Loads block scales into the pipeline. They change with every slice of K, and so travel beside it.
+"""Loads block and group scales into the pipeline. They change along K, and so travel beside its slices.
 
-Scales that hold for all of K are applied by the epilogue instead.
+8-bit weights' scales that hold for all of K are applied by the epilogue instead.
 """
 
 from cutlass import Float32, Int32, Int64, cute
@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.orientations import orientation_of
 from cute_kernels.matmul.context import WorkTile
+from cute_kernels.matmul.groups import copy_groups
 from cute_kernels.matmul.scales import (
     clamp_block,
     load_weight_scale,
@@ -19,6 +20,7 @@ from cute_kernels.primitives import memory
 from cute_kernels.primitives.pipeline import PipelineState
 from cute_kernels.primitives.scalar import divide
 from cute_kernels.specs.base import VECTOR, WARP
+from cute_kernels.specs.groups import STRIP
 
 
 def block_of(ctx: Context, step: Int32, index: Int32 | int) -> Int32:
@@ -52,6 +54,14 @@ def load_weight_scales(ctx: Context, source: Int32, state: PipelineState, step: 
             memory.cp_async_4(target, layout.base + 4 * Int64(index))
     arrive = cute.arch.mbarrier_arrive if is_ue8m0 else cute.arch.cp_async_mbarrier_arrive_noinc
     arrive(ctx.pipeline.full(state))
+
+
+def load_groups(ctx: Context, work: WorkTile, state: PipelineState, step: Int32) -> None:
+    """Fills a stage's group scales and zero points, and arrives once for each lane."""
+    for i in range(ctx.spec.slices):
+        target, slice_ = ctx.groups_of(state.stage, step, i, Int32(0))
+        copy_groups(ctx, cute.arch.lane_idx(), work, slice_, target, ctx.spec.tile.channels // STRIP)
+    cute.arch.cp_async_mbarrier_arrive_noinc(ctx.pipeline.full(state))
 
 
 def token_scale_sources(ctx: Context, work: WorkTile) -> list[Int64]:

@@ -1,18 +1,24 @@
-"""Loads the operands of `mma.sync` from shared memory, in any format. Mainloops see only fragments.
+"""Loads the operands of MMAs from shared memory to registers, in any format. Mainloops see only fragments.
 
 A lane gets four consecutive 8-bit weights from `ldmatrix`, where a 16-bit MMA would give it two pairs that
-are eight apart. A dot product does not depend on the order of K, so they are used where they land, and the
-input is loaded in the same order. Nothing is shuffled between lanes, or repacked in memory.
+are eight apart. A dot product does not depend on the order of K, so they are used where they land, and
+`mma.sync` loads the input in the same order. The input of 4-bit weights arrives in theirs. Nothing is
+shuffled between lanes, or repacked in memory.
 """
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from cutlass import Int32
+from cutlass import Int32, cute
 
-from cute_kernels.numerics.dequantize import weight_fragments, widen_word
-from cute_kernels.primitives.memory import Vector, load_smem_words
+from cute_kernels.matmul.context import Matmul
+from cute_kernels.matmul.groups import run_groups
+from cute_kernels.numerics.dequantize import widen_fragments, widen_word
+from cute_kernels.numerics.four_bit import decode_word
+from cute_kernels.primitives.memory import Vector, load_smem_word, load_smem_words
 from cute_kernels.primitives.mma import MMA_BYTES, ldmatrix_x4
+from cute_kernels.primitives.scalar import permute_bytes
+from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.matmul import SLICE_BYTES, MatmulSpec
 
 
@@ -24,41 +30,83 @@ class LanePlace(NamedTuple):
     byte: Int32 | int  # within the chunk
 
 
+class GroupPlace(NamedTuple):
+    """Where a strip of 4-bit weights has its scales."""
+
+    address: Int32
+    slice_: Int32  # along K
+
+
 def mma_dtype(spec: MatmulSpec) -> str:
-    """Returns the type that the MMA takes. PTX's FP8 form is made of fp16 MMAs too, with more additions."""
+    """Returns the type that `mma.sync` takes. Its FP8 form is made of fp16 MMAs, with more additions."""
     return "float16" if spec.input.element == "e4m3" else spec.input.element
 
 
+def decoded_dtype(spec: MatmulSpec) -> str:
+    """Returns the type that 4-bit weights are decoded to. Unlike e4m3, e5m2 has room for their scales."""
+    return "e5m2" if spec.input.element == "e4m3" else spec.input.element
+
+
+def weight_byte(spec: MatmulSpec, lane: Int32) -> Int32:
+    """Returns where a lane points, for `ldmatrix`, in a swizzled strip."""
+    swizzle = lane & 7 if spec.slice_bytes == SLICE_BYTES else (lane >> 1) & 3
+    return (lane & 15) * spec.slice_bytes + 16 * ((lane >> 4) ^ swizzle)
+
+
 def input_place(spec: MatmulSpec, lane: Int32) -> LanePlace:
-    if spec.weight_only:
+    if spec.reorders_input:
         return LanePlace(lane >> 2, (lane >> 1) & 1, 8 * (lane & 1))
     return LanePlace(lane & 7, lane >> 3, 0)
 
 
-def a_fragments(spec: MatmulSpec, address_of: Callable[[int], Int32]) -> Iterator[Vector]:
-    """Yields 16 rows of weights, for each MMA along one slice.
+def _decoded(ctx: Matmul, loads: Iterator[Vector], groups: GroupPlace) -> Iterator[Vector]:
+    dtype, element = decoded_dtype(ctx.spec), ctx.spec.weights.element
+    halves = [run_groups(ctx, dtype, *groups, half) for half in range(2)]
+    for words in loads:
+        for run in (words[:2], words[2:]):
+            upper, lower = (decode_word(element, dtype, run[half], next(halves[half])) for half in range(2))
+            yield from ([upper[j], lower[j], upper[j + 1], lower[j + 1]] for j in range(0, len(upper), 2))
 
-    `address_of(byte)` is where the lane points, that many bytes into the slice.
+
+def a_fragments(
+    ctx: Matmul, dtype: str, address_of: Callable[[int], Int32], groups: GroupPlace
+) -> Iterator[Vector]:
+    """Yields a strip of 16 rows, for each MMA of `dtype` along one slice.
+
+    `address_of(byte)` is the lane's `weight_byte`, that many bytes into the slice.
     """
-    for byte in range(0, SLICE_BYTES, MMA_BYTES):
-        yield from weight_fragments(spec.weights, mma_dtype(spec), ldmatrix_x4(address_of(byte)))
+    spec = ctx.spec
+    loads = (ldmatrix_x4(address_of(byte)) for byte in range(0, spec.slice_bytes, MMA_BYTES))
+    element = decoded_dtype(spec) if spec.weights.by_group else spec.weights.element
+    for words in _decoded(ctx, loads, groups) if spec.weights.by_group else loads:
+        yield from widen_fragments(element, dtype, words)
+
+
+def a_fragments_in_order(spec: MatmulSpec, strip: Int32) -> Iterator[Vector]:
+    """Yields the same for 8-bit weights in the order of K, since WGMMA cannot reorder the input."""
+    lane = cute.arch.lane_idx()
+    own = (lane >> 2) * (SLICE_BYTES + 16) + 2 * (lane & 2)  # with the swizzle of the row's first chunk
+    own_halves = 0x5410 + 0x2222 * (lane & 1)
+    for byte in range(0, SLICE_BYTES, 16):
+        rows = [strip + (own ^ byte) + half * VECTOR * SLICE_BYTES for half in range(2)]
+        words = [permute_bytes(load_smem_word(row), load_smem_word(row + 8), own_halves) for row in rows]
+        yield from widen_fragments(spec.weights.element, spec.input.element, words)
 
 
 def b_words(spec: MatmulSpec, address_of: Callable[[int, int], Int32]) -> Iterator[Vector]:
-    """Yields eight rows of the input as they are stored, for the same MMAs.
+    """Yields eight rows of the input as they are stored, for the MMAs of `a_fragments`.
 
     `address_of(index, byte)` is the lane's `input_place`, that many bytes into the index-th of the
-    `input_ratio` slices that span the same K.
+    slices that span the same K.
     """
-    if spec.weight_only:
-        for index in range(spec.input_ratio):
-            for byte in range(0, SLICE_BYTES, MMA_BYTES):
-                yield load_smem_words(address_of(index, byte))
-        return
-    for byte in range(0, SLICE_BYTES, 2 * MMA_BYTES):
-        words = ldmatrix_x4(address_of(0, byte))
-        count = 2 if spec.input.element == mma_dtype(spec) else 1  # words that one MMA takes
-        yield from (words[first : first + count] for first in range(0, len(words), count))
+    for index in range(spec.slice_bytes * spec.input_ratio // SLICE_BYTES):
+        if spec.reorders_input:
+            yield from (load_smem_words(address_of(index, byte)) for byte in range(0, SLICE_BYTES, MMA_BYTES))
+            continue
+        for byte in range(0, SLICE_BYTES, 2 * MMA_BYTES):
+            words = ldmatrix_x4(address_of(index, byte))
+            count = 2 if spec.input.element == mma_dtype(spec) else 1  # words that one MMA takes
+            yield from (words[first : first + count] for first in range(0, len(words), count))
 
 
 def b_fragment(spec: MatmulSpec, words: Vector) -> Vector:

@@ -47,5 +47,5 @@ def weight_scale_value(ctx: Matmul, bits: Int32) -> Float32:
 
 
 def load_static_output_scale(ctx: Matmul) -> Float32 | None:
-    output = ctx.spec.quantized_output
+    output = ctx.spec.converted_output
     return global_array(ctx.params.out_scales, Float32)[0] if output and output.scope == "static" else None

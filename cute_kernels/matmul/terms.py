@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Int64
 from cute_kernels.matmul.context import Matmul, WorkTile
 from cute_kernels.matmul.scales import token_scale_address, weight_scale_index
 from cute_kernels.numerics.activations import activate
+from cute_kernels.numerics.four_bit import missing_factor
 from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.scalar import select
 
@@ -38,6 +39,10 @@ def load_channel_terms(ctx: Matmul, work: WorkTile, tile_column: Int32, half: In
         index = weight_scale_index(ctx, work, tile_column, half)
         return global_array(params.weight_scales.base, Float32)[index]
 
+    def global_scale() -> Float32:
+        base, expert_stride, pair_stride = params.global_scales
+        return global_array(base, Float32)[expert * expert_stride + Int64(half * pair_stride)]
+
     def bias() -> Float32:
         base, expert_stride, column_stride, pair_stride = params.bias
         index = expert * expert_stride + Int64(clamped * column_stride + half * pair_stride)
@@ -47,7 +52,7 @@ def load_channel_terms(ctx: Matmul, work: WorkTile, tile_column: Int32, half: In
         base, expert_stride = params.smoothing
         return global_array(base, Float32)[expert * expert_stride + Int64(clamped)]
 
-    loads = {"scale": scale, "bias": bias, "smoothing": smoothing}
+    loads = {"scale": scale, "global_scale": global_scale, "bias": bias, "smoothing": smoothing}
     return {name: loads[name]() for name in ctx.spec.channel_terms}
 
 
@@ -58,6 +63,10 @@ def output_value(
     spec = ctx.spec
 
     def linear(value: Float32, channel: Terms) -> Float32:
+        if (factor := missing_factor(spec.weights, spec.input.element)) != 1:
+            value = value * factor
+        if "global_scale" in channel:
+            value = value * channel["global_scale"]
         if "scale" in channel:
             value = value * channel["scale"]
         if "scale" in token:

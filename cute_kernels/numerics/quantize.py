@@ -2,6 +2,7 @@
 
 from cutlass import Float32, Int32, cute
 
+from cute_kernels.numerics.interleave import interleave_codes
 from cute_kernels.numerics.vectors import Floats, amax, max_or_nan
 from cute_kernels.primitives import scalar
 from cute_kernels.primitives.scalar import float_bits, fma, pack_e4m3, select
@@ -51,13 +52,14 @@ def e4m3_pairs(target: ActivationFormat, values: Floats, scale: Float32) -> list
 
 
 def quantize_vector(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
-    """Returns the codes of eight values, as two words."""
+    """Returns the codes of eight values, as two words. If they are interleaved, a whole warp calls this."""
     if target.element == "int8":
         scaled = _scaled(target, values, scale)
         codes = [float_bits(fma(value, 1.0, 1.5 * _ROUNDER)) & 0xFF for value in scaled]
         return [sum(code << (8 * i) for i, code in enumerate(four)) for four in (codes[:4], codes[4:])]
     pairs = e4m3_pairs(target, values, scale)
-    return [pairs[0] | (pairs[1] << 16), pairs[2] | (pairs[3] << 16)]
+    words = [pairs[0] | (pairs[1] << 16), pairs[2] | (pairs[3] << 16)]
+    return list(interleave_codes(words)) if target.interleaved else words
 
 
 def _e2m1(value: Float32) -> Int32:

@@ -9,7 +9,7 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Int64, Uint8, cu
 from cute_kernels.primitives.ptx import ptx
 
 DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32, "int32": Int32, "int64": Int64}
-DTYPES |= {"e4m3": cutlass.Float8E4M3FN, "int8": cutlass.Int8}
+DTYPES |= {"e4m3": cutlass.Float8E4M3FN, "e5m2": cutlass.Float8E5M2, "int8": cutlass.Int8}
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # the values that `createpolicy` gives
 
@@ -112,6 +112,10 @@ def load_smem_vector(address: Int32) -> Vector:
     return ptx("ld.shared.v4.b32 {out0, out1, out2, out3}, [in0];", address, returns=_VECTOR)
 
 
+def load_smem_word(address: Int32) -> Int32:
+    return ptx("ld.shared.b32 out0, [in0];", address, returns=(Int32,))
+
+
 def load_smem_words(address: Int32) -> Vector:
     """Loads two consecutive words."""
     return ptx("ld.shared.v2.b32 {out0, out1}, [in0];", address, returns=(Int32, Int32))
@@ -189,6 +193,25 @@ def cp_async_4(target: Int32, address: Int64, wanted: Boolean | bool = True) -> 
     ptx(
         "{ .reg .pred p; setp.ne.b32 p, in2, 0; @p cp.async.ca.shared.global [in0], [in1], 4; }",
         target, address, Int32(wanted),
+    )  # fmt: skip
+
+
+def cp_async_prefix(size: int, count: Int32, target: Int32, address: Int64, wanted: Boolean | bool) -> None:
+    """If `wanted`, starts filling `size` bytes: the first `count` from the address, and the rest with 0."""
+    ptx(
+        f"{{ .reg .pred p; setp.ne.b32 p, in3, 0; @p cp.async.ca.shared.global [in0], [in1], {size}, in2; }}",
+        target, address, count, Int32(wanted),
+    )  # fmt: skip
+
+
+def cp_async_or_zeros(
+    size: int, inside: Boolean, target: Int32, address: Int64, wanted: Boolean | bool
+) -> None:
+    """If `wanted`, starts filling `size` bytes: from the address if it is `inside`, and else with 0."""
+    ptx(
+        "{ .reg .pred p, q; setp.eq.b32 q, in2, 0; setp.ne.b32 p, in3, 0;"
+        f"@p cp.async.ca.shared.global [in0], [in1], {size}, q; }}",
+        target, address, Int32(inside), Int32(wanted),
     )  # fmt: skip
 
 

@@ -110,9 +110,39 @@ def fmin(a: Float32, b: Float32) -> Float32:
     return ptx("min.f32 out0, in0, in1;", a, b, returns=(Float32,))
 
 
-def permute_bytes(low: Int32, high: Int32, selector: int) -> Int32:
+def permute_bytes(low: Int32, high: Int32, selector: Int32 | int) -> Int32:
     """Returns the bytes that the selector's four nibbles pick from the two words. Adding 8 picks the sign."""
-    return ptx(f"prmt.b32 out0, in0, in1, {selector:#x};", low, high, returns=(Int32,))
+    return ptx("prmt.b32 out0, in0, in1, in2;", low, high, Int32(selector), returns=(Int32,))
+
+
+def mask_and_set(word: Int32, mask: Int32, bits: Int32) -> Int32:
+    """Returns `word & mask | bits` in one instruction. Given two constants, the compiler would take two."""
+    return ptx("lop3.b32 out0, in0, in1, in2, 0xEA;", word, mask, bits, returns=(Int32,))
+
+
+def funnel_shift_right(low: Int32, high: Int32, bits: Int32) -> Int32:
+    """Returns the word that starts so many bits, modulo 32, into the two."""
+    return ptx("shf.r.wrap.b32 out0, in0, in1, in2;", low, high, bits, returns=(Int32,))
+
+
+def shift_right_unsigned(word: Int32, bits: Int32 | int) -> Int32:
+    return Int32(Uint32(word) >> Uint32(bits))
+
+
+def word_constant(bits: int) -> Int32:
+    """Returns the word with the low 32 of these bits."""
+    return Int32((bits + 2**31) % 2**32 - 2**31)
+
+
+def in_both_halves(half: int) -> Int32:
+    """Returns a word that has these 16 bits in both of its halves."""
+    return word_constant(half * 0x10001)
+
+
+def broadcast_half(word: Int32, half: int) -> Int32:
+    """Returns a word with one of this word's halves in both. Packed arithmetic does that at no cost."""
+    code = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, in0; mov.b32 out0, {{h{half}, h{half}}}; }}"
+    return ptx(code, word, returns=(Int32,))
 
 
 def packed_operation(operation: str, dtype: str, a: Int32, b: Int32) -> Int32:

@@ -1,11 +1,19 @@
-"""Quantises rows to 8 bits, in a launch of its own or in spare blocks of the sort's."""
+"""Quantises or interleaves rows, in a launch of its own or in spare blocks of the sort's."""
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
+from cute_kernels.numerics.interleave import interleave_values
 from cute_kernels.numerics.quantize import block_scale, dynamic_scale, quantize_vector
 from cute_kernels.numerics.vectors import max_or_nan, packed_amax, widen
-from cute_kernels.primitives.memory import Vector, global_array, load_vector, store_word, store_words
+from cute_kernels.primitives.memory import (
+    Vector,
+    global_array,
+    load_vector,
+    store_vector,
+    store_word,
+    store_words,
+)
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up
 from cute_kernels.primitives.warp import reduce_float, warp_index
@@ -47,6 +55,15 @@ def _row_scale(spec: QuantizeSpec, params: QuantizeParams, row: Int32) -> Float3
     return global_array(params.scales, Float32)[0] if spec.target.scope == "static" else None
 
 
+def _store_interleaved(
+    params: QuantizeParams, destinations: Destinations, first: Int32, words: Vector
+) -> None:
+    column, words = first + cute.arch.lane_idx() * VECTOR, interleave_values(words)
+    for row, real in destinations:
+        index = Int64(row) * Int64(params.columns) + Int64(column)
+        store_vector(params.codes + 2 * index, words, (column < params.columns) & real)
+
+
 def _store_span(
     spec: QuantizeSpec,
     params: QuantizeParams,
@@ -55,6 +72,9 @@ def _store_span(
     words: Vector,
     scale: Float32 | None,
 ) -> None:
+    if not spec.target.is_quantized:
+        _store_interleaved(params, destinations, first, words)
+        return
     column, values = first + cute.arch.lane_idx() * VECTOR, widen(spec.dtype, words)
     scale = block_scale(values) if scale is None else scale
     codes, block = quantize_vector(spec.target, values, scale), Int64(divide(column, SCALE_BLOCK)[0])

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from cute_kernels.specs.base import WARP, Accesses, Address, Int, Long, SimpleSpec, ceil_div, smem_budget
-from cute_kernels.specs.formats import ActivationFormat
+from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from cute_kernels.specs.matmul import SLICE_BYTES, MatmulParams, MatmulSpec
 from cute_kernels.specs.routing import MAX_TOP_K, ChoiceParams, Choices
 
@@ -17,7 +17,6 @@ MAX_SLOTS = 256
 TILE_CHANNELS = 16  # the M of a warp's MMA
 TILE_ROWS = 8  # its N
 SHORT_ITEM_SLICES, LONG_ITEM_SLICES = 2, 3
-LONGEST_ROW = 31 * 1024  # bytes of x or of h that a window always holds
 SPAN_BYTES = 2 * SLICE_BYTES  # of an input's row, that a warp quantises at once
 HINTS, HINT_BYTES = 128, 128  # a cache line for each, since they are polled
 
@@ -77,6 +76,7 @@ class SmemLayout(NamedTuple):
     """Byte offsets into a block's shared memory."""
 
     weights: int
+    groups: int  # the scales and zero points of 4-bit weights
     acc: int  # an item's accumulators for each warp, then two sets that are carried between rounds
     row_tiles: int
     token_of_row: int
@@ -84,6 +84,11 @@ class SmemLayout(NamedTuple):
     row_of_slot: int
     spare: int  # for the grouping, and then the weighted rows
     window: int  # at first, the experts' masks
+
+
+def longest_row(weights: WeightFormat) -> int:
+    """Returns the bytes of x or of h that a window always holds. Group scales take some of its room."""
+    return (16 if weights.by_group else 31) * 1024
 
 
 def spare_bytes(single_token: bool) -> int:
@@ -126,7 +131,8 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
     def smem(self) -> SmemLayout:
         weights = WARPS * TILE_CHANNELS * self.slices * SLICE_BYTES
         tables = [4 * self.slots] * 4
-        sizes = [weights, (WARPS + 2) * self.acc_bytes, *tables, spare_bytes(self.single_token)]
+        groups = WARPS * self.slices * self.group_bytes
+        sizes = [weights, groups, (WARPS + 2) * self.acc_bytes, *tables, spare_bytes(self.single_token)]
         return SmemLayout(*accumulate(sizes, initial=0))
 
     def window(self, depth: int) -> WindowParams:
@@ -139,7 +145,7 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
         chunks = ceil_div(2 * depth, item_bytes)
         spans = ceil_div(chunks * item_bytes * self.input_ratio, SPAN_BYTES)
         scale_bytes = 2 * 4 if self.input.is_quantized else 0  # of a span
-        step = 16 * self.input_ratio
+        step = 32 if self.reorders_input else 16
         pitch = step * (ceil_div(spans * (SPAN_BYTES + scale_bytes), step) | 1)
         rows = (self.smem_bytes - self.smem.window) // pitch
         return WindowParams(fast_divisor(chunks), fast_divisor(spans), pitch, rows)
@@ -148,7 +154,7 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(DecodeLayout):
     choices: Choices
-    quantizes_input: ActivationFormat | None = None  # which then arrives in 16 bits
+    converts_input: ActivationFormat | None = None  # which then arrives in 16 bits, and in its natural order
 
     @property
     def has_one_input_row(self) -> bool:
@@ -192,5 +198,6 @@ class DecodeGemm2Spec(DecodeSpec):
         (matmul, weights, choices, *_), combine = params
         route = choices.route
         routing = [route.logits, route.bias] if self.choices.rule else [route.ids, route.weights]
-        early = [*routing, choices.expert_map, choices.live_tokens, weights.base, matmul.weight_scales.base]
+        early = [*routing, choices.expert_map, choices.live_tokens]
+        early += [weights.base, matmul.weight_scales.base, matmul.zero_points.base]
         return Accesses([matmul.out, combine.out, combine.row_of_slot], [*early, combine.row_of_slot])

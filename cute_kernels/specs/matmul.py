@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.formats import ActivationFormat, WeightFormat
+from cute_kernels.specs.groups import GroupLayout, group_layout
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
 Weighting = Literal["before_bias", "after_bias"]
@@ -53,6 +54,18 @@ class WeightScaleParams(NamedTuple):
     pair_step: Int = 0
 
 
+class ZeroPointParams(NamedTuple):
+    base: Address = 0  # int32 [experts, rows / 8, groups]: a nibble for each row
+    expert_stride: Int = 0
+    row_stride: Int = 0
+
+
+class GlobalScaleParams(NamedTuple):
+    base: Address = 0  # fp32
+    expert_stride: Int = 0
+    pair_stride: Int = 0  # from that of a gated pair's first row to that of its second
+
+
 class SmoothingParams(NamedTuple):
     base: Address = 0  # fp32: a factor for each output column
     expert_stride: Long = 0
@@ -74,6 +87,8 @@ class MatmulParams(NamedTuple):
     weight_scales: WeightScaleParams
     smoothing: SmoothingParams
     out_scales: Address  # a static scale to read, or fp32 [blocks, rows] to write
+    zero_points: ZeroPointParams
+    global_scales: GlobalScaleParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +98,7 @@ class MatmulSpec:
     weights: WeightFormat
     input: ActivationFormat  # as it is multiplied. A static scale is one for each token, with a stride of 0.
     out_dtype: str  # the 16-bit type that results are rounded to
-    quantized_output: ActivationFormat | None = None  # what they are then quantised to
+    converted_output: ActivationFormat | None = None  # the form in which the next matmul reads them
     gather: bool = False  # a row's input is x[token_of_row[row]]
     activation: Activation | None = None
     bias_dtype: str | None = None
@@ -95,9 +110,28 @@ class MatmulSpec:
         return self.activation is not None and self.activation.gate is not None
 
     @property
-    def weight_only(self) -> bool:
-        """Returns whether the weights must be converted to the input's type before they are multiplied."""
+    def converts_weights(self) -> bool:
+        """Returns whether the weights must be converted, in registers, before they are multiplied."""
         return self.weights.element != self.input.element
+
+    @property
+    def reorders_input(self) -> bool:
+        """Returns whether `mma.sync` must load the input in another order, to match 8-bit weights'."""
+        return self.converts_weights and not self.input.interleaved
+
+    @property
+    def slice_bytes(self) -> int:
+        """Returns the bytes of a row in one slice of the weights."""
+        return SLICE_BYTES
+
+    @property
+    def groups(self) -> GroupLayout:
+        return group_layout(self.weights, self.slice_bytes)
+
+    @property
+    def group_bytes(self) -> int:
+        """Returns the shared memory that the group scales and zero points of 16 rows of a slice take."""
+        return self.groups.strip_bytes if self.weights.by_group else 0
 
     @property
     def input_ratio(self) -> int:
@@ -106,7 +140,7 @@ class MatmulSpec:
 
     @property
     def scales_in_epilogue(self) -> bool:
-        """Returns whether the accumulators still lack their scales when they reach the epilogue."""
+        """Returns whether the scales that hold for all of K are left to the epilogue."""
         return False
 
     @property
@@ -121,5 +155,10 @@ class MatmulSpec:
     @property
     def channel_terms(self) -> list[str]:
         """Returns the names of the values that the epilogue loads for each weight row."""
-        needed = {"scale": self.scales_in_epilogue, "bias": self.bias_dtype, "smoothing": self.smoothing}
+        needed = {
+            "scale": self.scales_in_epilogue and self.weights.by_channel,
+            "global_scale": self.weights.global_scale,
+            "bias": self.bias_dtype,
+            "smoothing": self.smoothing,
+        }
         return [name for name, is_needed in needed.items() if is_needed]

@@ -1,4 +1,4 @@
-"""Specs of the kernel that quantises activations to 8 bits."""
+"""Specs of the kernel that quantises activations to 8 bits, interleaves them for 4-bit weights, or both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,4 +36,4 @@ class QuantizeSpec(SimpleSpec):
     copies: int = 0  # if not 0, a row is written to so many sorted rows, and else to its own
 
     def accesses(self, params: QuantizeParams, maps: Sequence[Any]) -> Accesses:
-        return Accesses([params.codes] if self.target.scope == "static" else [params.codes, params.scales])
+        return Accesses([params.codes, params.scales] if self.target.has_dynamic_scales else [params.codes])

@@ -19,13 +19,14 @@ class Tile:
     Args:
         tokens: The most tokens in a tile. A tile with fewer does less arithmetic.
         channels: Weight rows in a tile. Gate and up rows both count.
-        depth: 16-bit weights of K in one pipeline stage, or pairs of 8-bit ones.
+        depth: 16-bit words of each weight row in one pipeline stage. A word holds two 8-bit weights,
+            or four 4-bit ones, which alone can have a depth of 32.
         schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
         blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
         mainloop: The matrix instructions. "wgmma" needs Hopper and "tcgen05" Blackwell, and "mma" runs
-            on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell and for weight-only experts.
+            on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell.
     """
 
     tokens: int
@@ -42,7 +43,7 @@ class Tile:
             "schedule": SCHEDULES,
             "tokens": tuple(range(TOKEN_STEP, _MAX_TOKENS + 1, TOKEN_STEP)),
             "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
-            "depth": (64, 128),
+            "depth": (32, 64, 128),
             "blocks_per_sm": (1, 2) if single else (1,),
         }
         if self.schedule == "tokenwise":

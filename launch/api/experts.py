@@ -5,11 +5,21 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from launch.arguments.names import Tensors
 from launch.arguments.operands import INTEGERS, is_traced, operands_of
+from launch.formats.base import Stored
 from launch.problem.weights import SCALES, ExpertOptions, Weights, check_weights
 from launch.runtime.constants import int32_constant
 
 _OAI_LIMIT = 7.0
+
+
+def check_values(tensors: Tensors, options: ExpertOptions) -> None:
+    """Raises if the weights hold values that the kernels would change. A call cannot, as it never waits."""
+    for name in ["w13", "w2"]:
+        stored = Stored.among(tensors, name)
+        if not any(part is not None and part.is_meta for part in stored):
+            options.format.check_values(name, stored, options.input_quant)
 
 
 class _Derived:
@@ -25,7 +35,8 @@ class Experts(_Derived):
 
     Args:
         w13: `[E, 2I, H]` gate and up weights, or `[E, I, H]` if not `gated`. bf16 or fp16,
-            or with `quant` float8_e4m3fn or int8.
+            or with `quant` float8_e4m3fn or int8. 4-bit codes are uint8 `[E, rows, columns / 2]`,
+            or a checkpoint's own view of those bytes.
         w2: `[E, H, I]` down weights, of the same type.
         b13: `[E, 2I]` or `[E, I]` bias, ordered as the rows of `w13`.
         b2: `[E, H]` bias, added before the routing weight.
@@ -37,13 +48,17 @@ class Experts(_Derived):
         expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
         expert_mask: The same as flags: `w13` holds the flagged experts, in order. It is read
             once, here, which waits for the device.
-        quant: "fp8_block", "fp8_tensor", "fp8_channel" or "int8_channel".
+        quant: "fp8_block", "fp8_tensor", "fp8_channel", "int8_channel", "mxfp4", "nvfp4" or "int4".
         w13_scale, w2_scale: A weight is its code times its scale. By block `[E, rows / 128, columns / 128]`,
             rounded up; by channel `[E, rows]`; by tensor `[E]`, or `[E, 2]` for the halves of `w13`.
+            For 4-bit weights `[E, rows, groups]`.
+        w13_global_scale, w2_global_scale: NVFP4's fp32 multipliers, shaped as scales by tensor are.
+        w13_zero_point, w2_zero_point: INT4's, as int32 `[E, rows / 8, groups]`. Without them, it is 8.
         x_scale, h_scale: One fp32 each, to quantise x or h with, in place of a scale for each token.
         h_smooth: fp32 `[E, I]` or `[I]`. It multiplies h before that is quantised.
         input_quant: "auto" quantises x and h to the type of 8-bit weights, and "fp8" insists on FP8.
-            "none" leaves them in 16 bits, so that only the weights are quantised.
+            "none" leaves them in 16 bits, as "auto" does for 4-bit weights. With "mxfp4" and "fp8", the
+            range of the scales is checked here, which waits for the device.
     """
 
     w13: Tensor
@@ -65,6 +80,10 @@ class Experts(_Derived):
     h_scale: Tensor | None = None
     h_smooth: Tensor | None = None
     input_quant: str = "auto"
+    w13_global_scale: Tensor | None = None
+    w2_global_scale: Tensor | None = None
+    w13_zero_point: Tensor | None = None
+    w2_zero_point: Tensor | None = None
 
     def __post_init__(self) -> None:
         limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
@@ -83,6 +102,7 @@ class Experts(_Derived):
         object.__setattr__(self, "_tensors", {name: t for name, t in tensors.items() if t is not None})
         if not is_traced():  # else the call checks them, when it runs
             self._weights()
+            check_values(self._tensors, options)
 
     def __repr__(self) -> str:
         shapes = f"w13={list(self.w13.shape)}, w2={list(self.w2.shape)}"

@@ -156,7 +156,7 @@ def fused_experts(
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
     Args:
-        x: `[T, H]`, of the weights' type. For 8-bit weights: bf16, fp16 or `Quantized`.
+        x: `[T, H]`, of the weights' type. For quantised ones bf16 or fp16, and for 8 bits `Quantized` too.
         topk_ids: `[T, top_k]`, int32 or int64. An id that this GPU does not hold is skipped.
         topk_weights: `[T, top_k]`, fp32, bf16 or fp16.
         experts: The weights.

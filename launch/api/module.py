@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from launch.api.experts import Experts
+from launch.api.experts import Experts, check_values
 from launch.api.layer import run_layer
 from launch.api.norm import Norm
 from launch.api.quantized import Quantized
@@ -20,6 +20,11 @@ from launch.problem.layer import Constraints
 from launch.problem.tactic import Tactic
 
 _WEIGHTS, _BIASES = ("w13", "w2"), ("b13", "b2")
+
+
+def _check_loaded(layer: "MoeLayer", _: object) -> None:
+    """Checks the values that `load_state_dict` has brought, as `Experts` would."""
+    check_values(layer._parameters | layer._buffers, layer._expert_options)
 
 
 class MoeLayer(nn.Module):
@@ -47,6 +52,7 @@ class MoeLayer(nn.Module):
             self.register_buffer("router_bias", None if router.bias is None else router.bias.detach())
         self._expert_options = experts._options
         self._router_options = None if router is None else router._options
+        self.register_load_state_dict_post_hook(_check_loaded)
 
     @property
     def experts(self) -> Experts:

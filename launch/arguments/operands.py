@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from launch.arguments.checks import INT32_LIMIT
+
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
 INTEGERS = (torch.int32, torch.int64)
@@ -66,6 +68,15 @@ class Operand(NamedTuple):
             raise ValueError(
                 f"{self.name} has strides {list(self.strides)} and starts {self.misalignment} bytes past "
                 "a multiple of 16; every row must start on one"
+            )
+        return self
+
+    def expect_int32_span(self) -> "Operand":
+        """Raises unless the kernels can index it in 32 bits."""
+        extents = zip(self.shape, self.strides, strict=True)
+        if sum(max(1, size - 1) * stride for size, stride in extents) >= INT32_LIMIT:
+            raise ValueError(
+                f"{self.name} has strides {list(self.strides)}; it must span fewer than 2**31 elements"
             )
         return self
 

@@ -1,7 +1,8 @@
 """What the library needs to know about a format of weights."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +40,35 @@ class Cut(NamedTuple):
     halves: int = 1
 
 
+class Stored(NamedTuple):
+    """All that a checkpoint holds for one matrix: as tensors, as their `Operand`s, or as `Cut`s of them."""
+
+    data: Any
+    scales: Any = None
+    zero_points: Any = None
+    global_scales: Any = None
+
+    @staticmethod
+    def names(matrix: str) -> tuple[str, ...]:
+        """Returns the fields of `Experts` that hold these for "w13" or "w2"."""
+        return matrix, f"{matrix}_scale", f"{matrix}_zero_point", f"{matrix}_global_scale"
+
+    @classmethod
+    def among(cls, given: Mapping[str, Any], matrix: str) -> "Stored":
+        return cls(*map(given.get, cls.names(matrix)))
+
+    def by_name(self, matrix: str) -> dict[str, Any]:
+        return {name: part for name, part in zip(self.names(matrix), self, strict=True) if part is not None}
+
+
+class Recipe(NamedTuple):
+    """The options of `quantize_experts` that only some formats have."""
+
+    ue8m0: bool = False
+    group_size: int | None = None  # or -1, for a whole row
+    zero_points: bool = False
+
+
 class Format(ABC):
     """One way to store experts' matrices. A subclass that leaves out any of this cannot be built."""
 
@@ -46,40 +76,59 @@ class Format(ABC):
     dtypes: tuple[torch.dtype, ...]  # that `w13` and `w2` may have
     size_multiple: int  # of H and I
     input_quants: tuple[str, ...]  # that `Experts` accepts with it
+    recipe_fields: tuple[str, ...] = ()  # that it follows
     takes_static_scales = False
+    takes_zero_points = False
+    needs_global_scales = False
+
+    def as_matrices(self, data: Operand) -> Operand:
+        """Returns `w13` or `w2` with three dimensions, however a checkpoint views its rows."""
+        return data
+
+    def depth_of(self, data: Tensor | Operand) -> int:
+        """Returns K, the number of weights in a row of `w13` or `w2`."""
+        return data.shape[2]
 
     @abstractmethod
-    def weight_format(self, dtype: str, scale_dtype: torch.dtype = torch.float32) -> WeightFormat:
-        """Returns how the kernels see the weights, in a call whose 16-bit type is `dtype`."""
+    def weight_format(self, dtype: str, stored: Stored | None = None) -> WeightFormat:
+        """Returns how the kernels see these operands, in a call whose 16-bit type is `dtype`.
+
+        With no operands, it returns the variant that takes the most shared memory.
+        """
 
     @abstractmethod
-    def quantized_input(self, input_quant: str, static: bool = False) -> ActivationFormat | None:
-        """Returns what x and h are quantised to, or None if they are multiplied in 16 bits."""
+    def input_format(self, input_quant: str, static: bool = False) -> ActivationFormat | None:
+        """Returns what x and h are converted to, or None. "bfloat16" stands for the call's 16-bit type."""
 
     @abstractmethod
-    def check_scales(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
-        """Checks one matrix's scales, and returns where each row's lie."""
+    def check_scales(self, stored: Stored, pairs: RowPairs | None) -> ScaleLayout:
+        """Checks the operands that go with one matrix, and returns where each row's scales lie."""
+
+    def check_values(self, name: str, stored: Stored, input_quant: str) -> None:  # noqa: B027
+        """Raises if the tensors hold values that the kernels would change. It may wait for the device."""
 
     @abstractmethod
-    def columns_of_rank(self, whole: int, rank: int, world: int) -> list[range]:
-        """Returns which of an expert's `whole` intermediate columns a tensor-parallel rank gets."""
+    def columns_of_rank(self, w2: Stored, rank: int, world: int) -> list[range]:
+        """Returns which of an expert's intermediate columns a tensor-parallel rank gets."""
 
     @abstractmethod
-    def cut_scales(self, cut: Cut, data: Tensor, scales: Tensor) -> Cut | None:
-        """Returns the part of the scales that goes with a part of the matrices, or None for all of them."""
+    def cut(self, cut: Cut, stored: Stored) -> Stored:
+        """Returns the part of each tensor that holds a part of the weights, or None for all of it."""
 
     @abstractmethod
-    def quantize(self, weights: Tensor, pairs: RowPairs | None, ue8m0: bool) -> tuple[Tensor, Tensor]:
-        """Returns the codes and scales of fp32 `[E, rows, K]` weights, rounded to nearest."""
+    def quantize(self, weights: Tensor, pairs: RowPairs | None, recipe: Recipe, dtype: torch.dtype) -> Stored:
+        """Returns the tensors of fp32 `[E, rows, K]` weights that had this type, rounded to nearest."""
 
     @abstractmethod
-    def dequantize(
-        self, data: Tensor, scales: Tensor | None, pairs: RowPairs | None, dtype: torch.dtype
-    ) -> Tensor:
+    def dequantize(self, stored: Stored, pairs: RowPairs | None, dtype: torch.dtype) -> Tensor:
         """Returns the `[rows, K]` values of one expert's matrix. This is the format's specification."""
+
+    def quantizes_input(self, input_quant: str) -> bool:
+        target = self.input_format(input_quant)
+        return target is not None and target.is_quantized
 
     def tolerance(self, dtype: torch.dtype, input_quant: str) -> float:
         """Returns the relative error, against the reference, that a row of a right result can have."""
-        if self.quantized_input(input_quant):
+        if self.quantizes_input(input_quant):
             return 6e-2  # a value of h that is near a tie may take the next code
         return 1e-2 if dtype == torch.bfloat16 else 2e-3

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.formats import WeightFormat
-from launch.arguments.operands import HALVES, Operand
-from launch.formats.base import Cut, Format, RowPairs, ScaleLayout
+from launch.arguments.operands import HALVES
+from launch.formats.base import Cut, Format, Recipe, RowPairs, ScaleLayout, Stored
 
 
 class Dense(Format):
@@ -15,32 +15,32 @@ class Dense(Format):
     size_multiple = VECTOR
     input_quants = ("auto", "none")
 
-    def weight_format(self, dtype: str, scale_dtype: torch.dtype = torch.float32) -> WeightFormat:
+    def weight_format(self, dtype: str, stored: Stored | None = None) -> WeightFormat:
         return WeightFormat(dtype)
 
-    def quantized_input(self, input_quant: str, static: bool = False) -> None:
+    def input_format(self, input_quant: str, static: bool = False) -> None:
         return None
 
-    def check_scales(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
-        raise ValueError(f"{scales.name} needs quant, since {data.name} is {data.dtype_name}")
+    def check_scales(self, stored: Stored, pairs: RowPairs | None) -> ScaleLayout:
+        data = stored.data
+        raise ValueError(f"{stored.scales.name} needs quant, since {data.name} is {data.dtype_name}")
 
-    def columns_of_rank(self, whole: int, rank: int, world: int) -> list[range]:
+    def columns_of_rank(self, w2: Stored, rank: int, world: int) -> list[range]:
+        whole = self.depth_of(w2.data)
         if whole % (self.size_multiple * world):
             raise ValueError(
                 f"{world} ranks must split I={whole} into equal multiples of {self.size_multiple}"
             )
         return [range(rank * whole // world, (rank + 1) * whole // world)]
 
-    def cut_scales(self, cut: Cut, data: Tensor, scales: Tensor) -> None:
-        return None
+    def cut(self, cut: Cut, stored: Stored) -> Stored:
+        return Stored(cut)
 
-    def quantize(self, weights: Tensor, pairs: RowPairs | None, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    def quantize(self, weights: Tensor, pairs: RowPairs | None, recipe: Recipe, dtype: torch.dtype) -> Stored:
         raise ValueError("16-bit weights have no codes")
 
-    def dequantize(
-        self, data: Tensor, scales: Tensor | None, pairs: RowPairs | None, dtype: torch.dtype
-    ) -> Tensor:
-        return data.to(dtype)
+    def dequantize(self, stored: Stored, pairs: RowPairs | None, dtype: torch.dtype) -> Tensor:
+        return stored.data.to(dtype)
 
 
 DENSE = Dense()

@@ -14,7 +14,7 @@ def recognize(dtype: object, granularity: object, block: Sequence[int] | None = 
     """Returns the `quant` of weights with a scale for each "tensor", "channel" or "block", or raises."""
     candidates = [form for form in _EIGHT_BIT if dtype in form.dtypes]
     if not candidates:
-        raise ValueError(f"its weights are packed as {dtype}; FP8 and INT8 are the narrowest formats")
+        raise ValueError(f"its weights are packed as {dtype}, and only FP8 and INT8 ones are recognised")
     if block is not None and tuple(block) != (SCALE_BLOCK, SCALE_BLOCK):
         raise ValueError(
             f"its scales are for blocks of {list(block)}; only [{SCALE_BLOCK}, {SCALE_BLOCK}] is supported"

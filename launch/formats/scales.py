@@ -164,10 +164,15 @@ class PerBlock(Granularity):
         """Returns whole blocks, and then at most a part of one, which the kernels take for a ragged one."""
         each = whole // (SCALE_BLOCK * world) * SCALE_BLOCK
         spans = [range(rank * each, (rank + 1) * each)]
-        if left := ceil_div(whole - world * each, SCALE_BLOCK):
-            block = rank % left
-            start, ranks_in_block = world * each + block * SCALE_BLOCK, len(range(block, world, left))
-            spans.append(_share(range(start, min(whole, start + SCALE_BLOCK)), rank // left, ranks_in_block))
+        if whole > world * each:
+            starts = range(world * each, whole, SCALE_BLOCK)
+            blocks = [range(start, min(whole, start + SCALE_BLOCK)) for start in starts]
+            # Ranks take the blocks in turn. One that has nothing else passes over a block that is used up.
+            turns = [block for i in range(world) for block in blocks if each or i * ALIGNMENT < len(block)][
+                :world
+            ]
+            if rank < len(turns):
+                spans.append(_share(turns[rank], turns[:rank].count(turns[rank]), turns.count(turns[rank])))
         return spans
 
     def stored(self, scales: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _ACTIVATIONS: dict[str, ExpertOptions] = {
     "swigluoai": ExpertOptions("swiglu_oai", True, "interleaved", 7.0),
     "swigluoai_uninterleave": ExpertOptions("swiglu_oai", True),
 }
+_FOUR_BIT = ("mxfp4", "nvfp4", "int4")  # vLLM has the same names for them
 _OAI = {"gemm1_alpha": 1.702, "gemm1_beta": 1.0}
 _NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
 
@@ -59,13 +60,16 @@ def _with_format(options: ExpertOptions, config: Any, w1: Tensor) -> ExpertOptio
     inputs, weights = config.quant_dtype, config.weight_quant_dtype
     if inputs is None and weights is None:
         return options
+    if inputs is None and weights in _FOUR_BIT:
+        return options._replace(quant=weights)
     if inputs not in (None, weights) or weights not in (torch.float8_e4m3fn, torch.int8):
         raise ValueError(
             f"quant_config has {weights} weights and {inputs or 'unquantised'} activations; the weights "
-            "must be float8_e4m3fn or int8, and the activations the same or unquantised"
+            "must be float8_e4m3fn or int8, with the activations the same or unquantised, "
+            "or else mxfp4, nvfp4 or int4, with unquantised ones"
         )
     if config.w1_zp is not None or config.w2_zp is not None:
-        raise ValueError("quant_config has zero points; only symmetric formats are supported")
+        raise ValueError("quant_config has zero points; 8-bit formats must be symmetric")
     quant = recognize(weights, _granularity(config, w1), config.block_shape)
     if inputs == torch.int8 and not config.per_act_token_quant:
         raise ValueError("INT8 needs a scale for each token")
@@ -80,6 +84,10 @@ def _scales(config: Any, options: ExpertOptions) -> dict[str, Tensor | None]:
     scales = {"w13_scale": config.w1_scale, "w2_scale": config.w2_scale}
     if options.quant == "fp8_tensor":
         scales = {name: s.flatten(1) if s is not None and s.dim() > 2 else s for name, s in scales.items()}
+    if options.format.needs_global_scales:
+        scales.update(w13_global_scale=config.g1_alphas, w2_global_scale=config.g2_alphas)
+    if options.quant in _FOUR_BIT:
+        scales.update(w13_zero_point=config.w1_zp, w2_zero_point=config.w2_zp)
     if options.format.takes_static_scales:  # vLLM finds the others' scales itself, whatever is given
         scales.update(x_scale=config.a1_scale, h_scale=config.a2_scale)
     return scales

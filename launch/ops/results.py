@@ -38,7 +38,8 @@ def of_sort(tensors: Tensors, options: ExpertOptions) -> Outputs:
 
 def of_gemm1(tensors: Tensors, options: GemmOptions) -> Outputs:
     rows = tensors["token_of_row" if "token_of_row" in tensors else "x"].shape[0]
-    return {"out": ((rows, tensors["w2"].shape[2]), options.quantized_from or tensors["x"].dtype)}
+    columns = options.experts.format.depth_of(tensors["w2"])
+    return {"out": ((rows, columns), options.quantized_from or tensors["x"].dtype)}
 
 
 def of_gemm2(tensors: Tensors, options: GemmOptions) -> Outputs:

@@ -2,7 +2,7 @@
 
 from cute_kernels.specs.rows import ReduceSpec
 from launch.planning.matmul import Slab, slabs_of
-from launch.planning.rows import QuantizedRows, Rows, scratch_rows
+from launch.planning.rows import ConvertedRows, Rows, scratch_rows
 from launch.planning.stages.finalize import add_reduce
 from launch.planning.stages.tiled import TiledExperts
 from launch.problem.weights import Matrix
@@ -15,7 +15,7 @@ def add_gemm2_and_sum(
     gemm2: GemmSchedule,
     combine: CombineSchedule,
     top_k: int,
-    h: Rows | QuantizedRows,
+    h: Rows | ConvertedRows,
     shared: Rows | None,
     out: Rows,
 ) -> None:

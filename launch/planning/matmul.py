@@ -5,14 +5,18 @@ from typing import NamedTuple
 
 from cute_kernels.specs.matmul import (
     BiasParams,
+    GlobalScaleParams,
     InputScaleParams,
     MatmulParams,
     OrderParams,
     SmoothingParams,
     WeightScaleParams,
+    ZeroPointParams,
 )
+from launch.arguments.operands import Operand
+from launch.formats.four_bit import ZERO_POINT_ROWS
 from launch.planning.plan import Ref, address_of, named
-from launch.planning.rows import QuantizedRows, Rows
+from launch.planning.rows import ConvertedRows, Rows
 from launch.problem.weights import Matrix
 
 
@@ -39,27 +43,51 @@ def slabs_of(columns: int, width: int) -> list[Slab]:
     return [Slab(i, first, min(width, columns - first)) for i, first in enumerate(range(0, columns, width))]
 
 
+class _SideParams(NamedTuple):
+    """The parameters of a matrix's smaller tensors."""
+
+    bias: BiasParams
+    scales: WeightScaleParams = WeightScaleParams()
+    smoothing: SmoothingParams = SmoothingParams()
+    zero_points: ZeroPointParams = ZeroPointParams()
+    global_scales: GlobalScaleParams = GlobalScaleParams()
+
+
+def _element(given: Operand, index: int) -> Ref:
+    return named(given.name).plus(index * given.dtype.itemsize)
+
+
 @functools.lru_cache(maxsize=1024)
-def _side_params(matrix: Matrix, first_column: int) -> tuple[BiasParams, WeightScaleParams, SmoothingParams]:
-    """Returns the parameters of the matrix's smaller tensors, for the output columns from the first on."""
+def _side_params(matrix: Matrix, first_column: int) -> _SideParams:
+    """Returns them for the output columns from the first on."""
     column_step, pair_step = matrix.pairs or (1, 0)
-    bias, scales, smoothing = BiasParams(0, 0, column_step, pair_step), WeightScaleParams(), SmoothingParams()
+    params, first_row = _SideParams(BiasParams(0, 0, column_step, pair_step)), first_column * column_step
     if given := matrix.bias:
-        base = named(given.name).plus(first_column * column_step * given.dtype.itemsize)
-        bias = BiasParams(base, given.strides[0], column_step, pair_step)
-    if (given := matrix.scales) and (extent := matrix.spec("bfloat16").weights.scales):
+        params = _SideParams(BiasParams(_element(given, first_row), given.strides[0], column_step, pair_step))
+    if (given := matrix.stored.scales) and (extent := matrix.spec("bfloat16").weights.scales):
         layout = matrix.scale_layout
         first_scale = first_column * layout.column_step // extent.rows * layout.row_stride
-        scales = WeightScaleParams(named(given.name).plus(first_scale * given.dtype.itemsize), *layout)
+        params = params._replace(scales=WeightScaleParams(_element(given, first_scale), *layout))
     if given := matrix.smoothing:
-        smoothing = SmoothingParams(named(given.name), given.strides[0] if len(given.shape) == 2 else 0)
-    return bias, scales, smoothing
+        expert_stride = given.strides[0] if len(given.shape) == 2 else 0
+        params = params._replace(smoothing=SmoothingParams(named(given.name), expert_stride))
+    if given := matrix.stored.zero_points:
+        base = _element(given, first_row // ZERO_POINT_ROWS * given.strides[1])
+        params = params._replace(zero_points=ZeroPointParams(base, *given.strides[:2]))
+    if given := matrix.stored.global_scales:
+        pair_stride = given.strides[1] if given.shape[1:] == (2,) else 0
+        params = params._replace(
+            global_scales=GlobalScaleParams(named(given.name), given.strides[0], pair_stride)
+        )
+    return params
 
 
 def matmul_params(
-    matrix: Matrix, order: Order, x: Rows | QuantizedRows, out: Rows | QuantizedRows, slab: Slab | None = None
+    matrix: Matrix, order: Order, x: Rows | ConvertedRows, out: Rows | ConvertedRows, slab: Slab | None = None
 ) -> MatmulParams:
-    bias, weight_scales, smoothing = _side_params(matrix, slab.first if slab else 0)
+    bias, weight_scales, smoothing, zero_points, global_scales = _side_params(
+        matrix, slab.first if slab else 0
+    )
     return MatmulParams(
         order=OrderParams(order.offsets, order.token_of_row, order.weight_of_row),
         x=x.base,
@@ -73,9 +101,11 @@ def matmul_params(
         depth=matrix.row_words,
         limit=matrix.limit,
         x_scales=x.scales
-        if isinstance(x, QuantizedRows)
+        if isinstance(x, ConvertedRows)
         else InputScaleParams(address_of(matrix.input_scale)),
         weight_scales=weight_scales,
         smoothing=smoothing,
-        out_scales=out.scales.base if isinstance(out, QuantizedRows) else 0,
+        out_scales=out.scales.base if isinstance(out, ConvertedRows) else 0,
+        zero_points=zero_points,
+        global_scales=global_scales,
     )

@@ -40,7 +40,7 @@ class BoxLayout(NamedTuple):
 
     sizes: tuple[int, ...]
     pitches: tuple[int, ...]  # of all dimensions but the innermost
-    box: tuple[int, ...]
+    box: tuple[int, ...]  # its rows are as wide as its swizzle
     fetched: int = 256  # bytes of a row that L2 reads from memory at once: 128 or 256
 
 

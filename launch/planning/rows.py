@@ -25,8 +25,8 @@ class Rows(NamedTuple):
         return Rows(self.base.plus(2 * column), self.pitch)
 
 
-class QuantizedRows(NamedTuple):
-    """A matrix of 8-bit codes, and its scales."""
+class ConvertedRows(NamedTuple):
+    """A matrix in the form in which it is multiplied: as 8-bit codes with scales, or interleaved."""
 
     base: Ref
     pitch: int
@@ -76,14 +76,14 @@ def readable_if_given(plan: Plan, matrix: Operand | None, rows: int) -> Rows | N
     return readable(plan, matrix, rows) if matrix else None
 
 
-def readable_input(plan: Plan, given: Input, matrix: Matrix, rows: int) -> Rows | QuantizedRows:
+def readable_input(plan: Plan, given: Input, matrix: Matrix, rows: int) -> Rows | ConvertedRows:
     """Returns where launches can read the input of a matrix."""
     if not given.is_quantized:
         return readable(plan, given.data, rows)
     scales = InputScaleParams(
         address_of(given.scales or matrix.input_scale), *(given.scales.strides if given.scales else ())
     )
-    return QuantizedRows(named(given.data.name), given.data.strides[0] if rows > 1 else matrix.depth, scales)
+    return ConvertedRows(named(given.data.name), given.data.strides[0] if rows > 1 else matrix.depth, scales)
 
 
 def writable(

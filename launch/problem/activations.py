@@ -20,6 +20,8 @@ class Input(NamedTuple):
 
 
 def _check_codes(operands: Operands, name: str, sizes: Sizes, matrix: Matrix, dtype: torch.dtype) -> Input:
+    if matrix.input_format and matrix.input_format.interleaved:
+        raise TypeError(f"{name} is Quantized, but 4-bit experts take it in 16 bits, to reorder it")
     if matrix.input_format is None:
         reason = "are not" if matrix.format is DENSE else "have input_quant='none'"
         raise TypeError(f"{name} is Quantized, but the experts {reason}")
@@ -42,7 +44,7 @@ def check_input(
     if quantized_from is not None:
         return _check_codes(operands, name, sizes, matrix, quantized_from)
     given = operands[name]
-    if matrix.input_format and given.dtype == matrix.data.dtype:
+    if matrix.takes_codes and given.dtype == matrix.data.dtype:
         raise TypeError(f"{name} is {given.dtype_name}; pass it with its scales, as a launch.Quantized")
     given.expect(sizes, [matrix.data.dtype] if matrix.format is DENSE else HALVES)
     return Input(given, given.dtype)

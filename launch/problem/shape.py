@@ -6,13 +6,16 @@ A new field needs a default that describes the layers from before it, so that th
 import functools
 from typing import NamedTuple
 
-from cute_kernels.specs.decode import LONGEST_ROW, MAX_SLOTS
+from cute_kernels.specs.decode import MAX_SLOTS, longest_row
 from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from launch.formats import DENSE, FORMATS, Format
 
-# Endings of a layer's `dtype`.
-STATIC = "_static"  # h has a static scale, which saves a launch
-WEIGHT_ONLY = "_weight_only"
+_STATIC = "_static"  # h has a static scale, which saves a launch
+_INPUT_ENDINGS = {
+    "auto": "",
+    "none": "_weight_only",
+    "fp8": "_fp8",
+}  # for an `input_quant` that changes the input
 
 
 class OperandFormats(NamedTuple):
@@ -22,14 +25,29 @@ class OperandFormats(NamedTuple):
     input: ActivationFormat
 
     @property
-    def weight_only(self) -> bool:
+    def converts_weights(self) -> bool:
         return self.weights.element != self.input.element
 
 
+def key_dtype(form: Format, input_quant: str, static: bool) -> str:
+    """Returns the `dtype` of a layer with quantised weights: their format, and what is done to its input."""
+    if static:
+        return form.name + _STATIC
+    is_default = form.input_format(input_quant) == form.input_format("auto")
+    return form.name + ("" if is_default else _INPUT_ENDINGS[input_quant])
+
+
 @functools.cache
-def _operand_formats(form: Format, weight_only: bool) -> OperandFormats:
-    quantized = form.quantized_input("none" if weight_only else "auto")
-    return OperandFormats(form.weight_format("bfloat16"), quantized or ActivationFormat("bfloat16"))
+def _formats_of(dtype: str) -> tuple[Format, OperandFormats]:
+    """Undoes `key_dtype`."""
+    keys = {
+        form.name + ending: (form, quant)
+        for form in FORMATS.values()
+        for quant, ending in _INPUT_ENDINGS.items()
+    }
+    form, input_quant = keys.get(dtype.removesuffix(_STATIC), (DENSE, "auto"))
+    converted = form.input_format(input_quant)
+    return form, OperandFormats(form.weight_format("bfloat16"), converted or ActivationFormat("bfloat16"))
 
 
 class LayerShape(NamedTuple):
@@ -45,12 +63,12 @@ class LayerShape(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return FORMATS.get(self.dtype.removesuffix(STATIC).removesuffix(WEIGHT_ONLY), DENSE)
+        return _formats_of(self.dtype)[0]
 
     @property
     def operands(self) -> OperandFormats:
         """Returns its formats, with bf16 standing for both 16-bit types, whose speed is the same."""
-        return _operand_formats(self.format, self.dtype.endswith(WEIGHT_ONLY))
+        return _formats_of(self.dtype)[1]
 
     @property
     def w13_rows(self) -> int:
@@ -67,7 +85,7 @@ class LayerShape(NamedTuple):
 
     def can_decode(self, tokens: int) -> bool:
         """Returns whether the decode kernels can run so many tokens."""
-        return tokens * self.top_k <= MAX_SLOTS and self.row_bytes <= LONGEST_ROW
+        return tokens * self.top_k <= MAX_SLOTS and self.row_bytes <= longest_row(self.operands.weights)
 
 
 class AllreduceShape(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,11 +14,11 @@ from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
 from launch.arguments.checks import expect_choice, expect_flag, expect_integer
 from launch.arguments.operands import FLOATS, INTEGERS, Operand, Operands, dtype_name_of
 from launch.formats import DENSE, FORMATS, Format, format_named
-from launch.formats.base import RowPairs, ScaleLayout
-from launch.problem.shape import STATIC, WEIGHT_ONLY, LayerShape
+from launch.formats.base import RowPairs, ScaleLayout, Stored
+from launch.problem.shape import LayerShape, key_dtype
 
 LAYOUTS = ("gate_up", "up_gate", "interleaved")
-SCALES = ("w13_scale", "w2_scale", "x_scale", "h_scale", "h_smooth")
+SCALES = (*Stored.names("w13")[1:], *Stored.names("w2")[1:], "x_scale", "h_scale", "h_smooth")
 EXPERT_TENSORS = ("w13", "w2", "b13", "b2", "expert_map", *SCALES)
 
 
@@ -74,21 +75,35 @@ class Matrix:
     It is compared by identity, so whatever is derived from it is cheap to cache.
     """
 
-    data: Operand
+    stored: Stored  # of operands
     format: Format
     experts: int
     rows: int
     depth: int  # K, in elements
     pairs: RowPairs | None
-    scales: Operand | None
     scale_layout: ScaleLayout
     bias: Operand | None
-    input_format: ActivationFormat | None  # what its input is quantised to
+    input_format: ActivationFormat | None  # what its input is converted to. "bfloat16" is either half type.
     input_scale: Operand | None  # if that is static
     weighting: Weighting | None = None  # where the routing weight is applied, if it is here
     activation: Activation | None = None
     limit: float = 0.0
     smoothing: Operand | None = None
+
+    @property
+    def data(self) -> Operand:
+        return self.stored.data
+
+    @property
+    def takes_codes(self) -> bool:
+        """Returns whether its input may be given as a `Quantized`."""
+        return self.input_format is not None and not self.input_format.interleaved
+
+    def converted_input(self, dtype: str) -> ActivationFormat | None:
+        """Returns what its input is converted to, in a call whose 16-bit type is `dtype`."""
+        if self.input_format is None or self.input_format.is_quantized:
+            return self.input_format
+        return replace(self.input_format, element=dtype)
 
     @property
     def columns(self) -> int:
@@ -102,9 +117,9 @@ class Matrix:
 
     def spec(self, dtype: str, gather: bool = False, weighted: bool = True) -> MatmulSpec:
         """Returns its matmul in a call whose 16-bit type is `dtype`, and whose rows may have weights."""
-        multiplied = self.input_format or ActivationFormat(dtype)
+        multiplied = self.converted_input(dtype) or ActivationFormat(dtype)
         return MatmulSpec(
-            weights=self.format.weight_format(dtype, self.scales.dtype if self.scales else torch.float32),
+            weights=self.format.weight_format(dtype, self.stored),
             input=replace(multiplied, scope="token") if self.input_scale else multiplied,
             out_dtype=dtype,
             gather=gather,
@@ -136,36 +151,41 @@ class Weights:
     def shape(self, top_k: int) -> LayerShape:
         expect_integer("top_k", top_k, 1, MAX_TOP_K)
         w2, options = self.w2, self.options
-        dtype = options.quant or w2.data.dtype_name
-        if w2.input_scale:
-            dtype += STATIC
-        elif options.quant and w2.input_format is None:
-            dtype += WEIGHT_ONLY
+        is_static = w2.input_scale is not None
+        dtype = key_dtype(w2.format, options.input_quant, is_static) if options.quant else w2.data.dtype_name
         has_bias = self.w13.bias is not None or w2.bias is not None
         sizes = self.experts, w2.experts, top_k, w2.rows, w2.depth
         return LayerShape(dtype, *sizes, options.activation, bool(options.gated), has_bias)
 
 
-def _check_sizes(w2: Operand, form: Format) -> tuple[int, ...]:
-    """Returns E, H and I."""
-    if form is DENSE and any(w2.dtype in other.dtypes for other in FORMATS.values()):
-        raise TypeError(f"w2 is {w2.dtype_name}, so quant must name its format: {', '.join(FORMATS)}")
-    local, hidden, intermediate = w2.expect({"E": None, "H": None, "I": None}, form.dtypes).shape
-    expect_integer("w2's number of experts E", local, 1, MAX_EXPERTS)
+def check_sizes(w2_shape: Sequence[int], hidden: int, intermediate: int, form: Format) -> None:
     for name, size in [("hidden size H", hidden), ("intermediate size I", intermediate)]:
         if size % form.size_multiple or size == 0:
             raise ValueError(
-                f"w2 has shape {list(w2.shape)}; the {name}={size} must be a positive multiple of "
+                f"w2 has shape {list(w2_shape)}; the {name}={size} must be a positive multiple of "
                 f"{form.size_multiple}"
             )
+
+
+def _sizes_of(w2: Operand, form: Format) -> tuple[int, ...]:
+    """Returns E, H and I."""
+    if form is DENSE and any(w2.dtype in other.dtypes for other in FORMATS.values()):
+        raise TypeError(f"w2 is {w2.dtype_name}, so quant must name its format: {', '.join(FORMATS)}")
+    local, hidden, _ = form.as_matrices(w2).expect({"E": None, "H": None, "I": None}, form.dtypes).shape
+    intermediate = form.depth_of(w2)
+    expect_integer("w2's number of experts E", local, 1, MAX_EXPERTS)
+    check_sizes(w2.shape, hidden, intermediate, form)
     return local, hidden, intermediate
 
 
 def _check_static_scale(scale: Operand, options: ExpertOptions) -> None:
     if options.quant is None:
         raise ValueError(f"{scale.name} needs quant, one of {', '.join(map(repr, FORMATS))}")
-    if options.input_quant == "none":
-        raise ValueError(f"input_quant='none' leaves the activations in 16 bits, so it takes no {scale.name}")
+    if not options.format.quantizes_input(options.input_quant):
+        raise ValueError(
+            f"input_quant={options.input_quant!r} leaves the activations in 16 bits, "
+            f"so it takes no {scale.name}"
+        )
     if not options.format.takes_static_scales:
         raise ValueError(
             f"quant={options.quant!r} finds its activations' scales itself, so it takes no {scale.name}"
@@ -178,6 +198,31 @@ def check_smoothing(smoothing: Operand, experts: int, intermediate: int) -> Oper
     return smoothing.expect_one_of(shapes, [torch.float32]).expect_dense_last()
 
 
+def _check_data(data: Operand, sizes: dict[str, int], w2: Operand, form: Format) -> Operand:
+    """Checks `w13` or `w2`, which is to hold weights of these sizes, and returns it as matrices."""
+    matrices, (*outer, (name, depth)) = form.as_matrices(data), sizes.items()
+    packing = form.depth_of(w2) // w2.shape[2]  # weights in an element
+    last = {name if packing == 1 else f"{name} / {packing}": depth // packing}
+    matrices.expect(dict(outer) | last, [w2.dtype]).expect_dense_last().expect_aligned()
+    if any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.strides, strict=True)):
+        raise ValueError(f"{data.name} has strides {list(data.strides)}; no stride may be 0")
+    return matrices
+
+
+def _check_stored(operands: Operands, name: str, sizes: dict[str, int], options: ExpertOptions) -> Stored:
+    """Returns a matrix's operands, after checking its data, and that it has those of its format."""
+    form, (_, scales, zero_points, global_scales) = options.format, Stored.names(name)
+    for extra, is_taken in [(zero_points, form.takes_zero_points), (global_scales, form.needs_global_scales)]:
+        if extra in operands and not is_taken:
+            raise ValueError(f"quant={options.quant!r} takes no {extra}")
+    return Stored(
+        _check_data(operands[name], sizes, form.as_matrices(operands["w2"]), form),
+        operands[scales] if options.quant else operands.get(scales),
+        operands.get(zero_points),
+        operands[global_scales] if form.needs_global_scales else None,
+    )
+
+
 def _check_matrix(
     operands: Operands,
     names: tuple[str, ...],
@@ -185,27 +230,22 @@ def _check_matrix(
     options: ExpertOptions,
     pairs: RowPairs | None,
 ) -> Matrix:
-    """Checks the four tensors that `names` lists: the matrix, its scales, its bias and its input's scale."""
-    data_name, scales_name, bias_name, input_scale_name = names
-    form = options.format
-    data = operands[data_name].expect(sizes, [operands["w2"].dtype]).expect_dense_last().expect_aligned()
-    if any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.strides, strict=True)):
-        raise ValueError(f"{data.name} has strides {list(data.strides)}; no stride may be 0")
-    scales = operands[scales_name] if options.quant else operands.get(scales_name)
+    """Checks the tensors that `names` lists: the matrix with its scales, its bias, and its input's scale."""
+    name, bias_name, input_scale_name = names
+    form, stored = options.format, _check_stored(operands, name, sizes, options)
     if input_scale := operands.get(input_scale_name):
         _check_static_scale(input_scale, options)
     experts, rows, depth = sizes.values()
     return Matrix(
-        data=data,
+        stored=stored,
         format=form,
         experts=experts,
         rows=rows,
         depth=depth,
         pairs=pairs,
-        scales=scales,
-        scale_layout=form.check_scales(data, scales, pairs) if scales else ScaleLayout(),
+        scale_layout=form.check_scales(stored, pairs) if stored.scales else ScaleLayout(),
         bias=operands.optional_vector(bias_name, dict(list(sizes.items())[:2]), FLOATS),
-        input_format=form.quantized_input(options.input_quant, static=input_scale is not None),
+        input_format=form.input_format(options.input_quant, static=input_scale is not None),
         input_scale=input_scale,
     )
 
@@ -213,12 +253,12 @@ def _check_matrix(
 @functools.lru_cache(maxsize=1024)
 def _check_weights(given: tuple[Operand | None, ...], options: ExpertOptions) -> Weights:
     operands = Operands({operand.name: operand for operand in given if operand})
-    local, hidden, intermediate = _check_sizes(operands["w2"], options.format)
+    local, hidden, intermediate = _sizes_of(operands["w2"], options.format)
     rows = {"2I": 2 * intermediate} if options.gated else {"I": intermediate}
     sizes, pairs = {"E": local, **rows, "H": hidden}, options.row_pairs(intermediate)
-    w13 = _check_matrix(operands, ("w13", "w13_scale", "b13", "x_scale"), sizes, options, pairs)
+    w13 = _check_matrix(operands, ("w13", "b13", "x_scale"), sizes, options, pairs)
     sizes = {"E": local, "H": hidden, "I": intermediate}
-    w2 = _check_matrix(operands, ("w2", "w2_scale", "b2", "h_scale"), sizes, options, None)
+    w2 = _check_matrix(operands, ("w2", "b2", "h_scale"), sizes, options, None)
     if smoothing := operands.get("h_smooth"):
         if options.quant is None:
             raise ValueError(f"h_smooth needs quant, one of {', '.join(map(repr, FORMATS))}")

@@ -37,8 +37,11 @@ _MODEL_OPTIONS = {
     "dtype": _option(str, "bf16 or fp16. By default the config's, or else bf16."),
     "quant": _option(str, f"The weights' format: {', '.join(FORMATS)} or none. By default the config's."),
     "input_quant": _option(
-        str, "none, for 8-bit weights with 16-bit activations. By default the config's, or auto."
+        str,
+        "none, for 16-bit activations with 8-bit weights; fp8, for mxfp4. By default the config's, or auto.",
     ),
+    "group_size": _option(int, "INT4 weights that share a scale: 32, 64 or by default 128, or -1 for a row."),
+    "zero_points": _option(bool, "Whether INT4 groups have zero points."),
     "static": _option(bool, "Whether FP8 activations have static scales."),
     "ue8m0": _option(bool, "Whether block scales are stored as exponents."),
     "smooth": _option(bool, "Whether h has a smoothing vector."),

@@ -49,7 +49,8 @@ class _Samples:
         self.view = torch.empty(model.hidden, _SAMPLE_TOKENS, dtype=self.dtype, device="meta").T
         self.choices = self.rows(model.top_k, torch.int32), self.rows(model.top_k)
         self.inputs: list[torch.Tensor | Quantized] = [self.x]
-        if target := self.experts._weights().w13.input_format:
+        w13 = self.experts._weights().w13
+        if w13.takes_codes and (target := w13.input_format):
             codes, scales = (
                 self.rows(model.hidden, self.experts.w2.dtype),
                 self.rows(target.scales_in_row(model.hidden)),

@@ -48,6 +48,8 @@ class Model:
     ue8m0: bool = False
     smooth: bool = False
     input_quant: str = "auto"
+    group_size: int | None = None
+    zero_points: bool = False
 
     @cached_property
     def shape(self) -> LayerShape:
@@ -86,6 +88,8 @@ class Model:
             h_scale=static,
             h_smooth=smooth,
             input_quant=self.input_quant,
+            group_size=self.group_size,
+            zero_points=self.zero_points,
         )
 
     def make_router(self, device: torch.device | str) -> Router:
@@ -117,13 +121,18 @@ PRESETS = {
     "gemma-4-26b": Model(128, 8, 2816, 704, activation="gelu_tanh"),
     "llama4-maverick": Model(128, 1, 5120, 8192, **LLAMA4),
     "granite-3.1-1b-a400m": Model(32, 8, 1024, 512),
+    "kimi-k2.5": Model(384, 8, 7168, 2048, scale=2.827, **SIGMOID, quant="int4", group_size=32),
+}
+PRESETS |= {
+    f"{name}-mxfp4": dataclasses.replace(PRESETS[name], quant="mxfp4")
+    for name in ["gpt-oss-120b", "deepseek-v4-flash"]
 }
 
 
 def _check(model: Model) -> None:
     for name in SIZES:
         expect_integer(name, getattr(model, name), 1)
-    for flag in ["static", "ue8m0", "smooth"]:
+    for flag in ["static", "ue8m0", "smooth", "group_size", "zero_points"]:
         if getattr(model, flag) and model.quant is None:
             raise ValueError(f"{flag} needs quant")
     expect_choice("quant", model.quant, (None, *FORMATS))
@@ -153,11 +162,8 @@ def resolve(
     """Returns one rank's part of a model. Overrides that are None are ignored; sizes can replace a name."""
     overrides = {field: value for field, value in overrides.items() if value is not None}
     if "quant" in overrides:  # what a config says about its own format no longer holds
-        overrides = (
-            {"static": False, "input_quant": "auto"}
-            | overrides
-            | ({"quant": None} if overrides["quant"] == "none" else {})
-        )
+        defaults = {"static": False, "input_quant": "auto", "group_size": None, "zero_points": False}
+        overrides = defaults | overrides | ({"quant": None} if overrides["quant"] == "none" else {})
     missing = [size for size in SIZES if size not in overrides]
     if name is not None or len(missing) == len(SIZES):
         model = dataclasses.replace(_load(name or DEFAULT_PRESET), **overrides)
@@ -169,8 +175,8 @@ def resolve(
     expect_choice("dtype", dtype or model.dtype, DTYPES)
     expect_integer("tp", tp, 1)
     expect_integer("ep", ep, 1)
-    form = format_named(model.quant)
-    shares = [sum(map(len, form.columns_of_rank(model.intermediate, rank, tp))) for rank in range(tp)]
+    form, w2 = format_named(model.quant), model.make_experts("meta")._weights().w2.stored
+    shares = [sum(map(len, form.columns_of_rank(w2, rank, tp))) for rank in range(tp)]
     if model.experts % ep:
         raise ValueError(f"ep={ep} must divide the {model.experts} experts")
     return dataclasses.replace(model, intermediate=max(shares), ep=ep, dtype=DTYPES[dtype or model.dtype])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from launch.api.experts import Experts
+from launch.formats.base import Stored
 from launch.profiling.models import Model
 from launch.profiling.timer import Call, Ceilings
 from launch.tuning.load import popularity
@@ -35,10 +36,16 @@ class Demand(NamedTuple):
         return max(self.bytes / ceilings.read_tbps, self.flops / ceilings.matmul_tflops) / 1e6
 
 
+def _expert_bytes(experts: Experts) -> int:
+    """Returns the bytes of one expert's matrices, with their scales."""
+    parts = (part for name in ("w13", "w2") for part in Stored.among(experts._tensors, name))
+    return sum(part[0].nbytes for part in parts if part is not None)
+
+
 @functools.lru_cache(maxsize=1)
 def _weight_sets(model: Model, device: str) -> list[Experts]:
     first = model.make_experts(device)
-    copies = min(_MOST_BATCHES, math.ceil(_COLD_BYTES / (first.w13.nbytes + first.w2.nbytes)))
+    copies = min(_MOST_BATCHES, math.ceil(_COLD_BYTES / (len(first.w2) * _expert_bytes(first))))
     return [first, *(model.make_experts(device) for _ in range(copies - 1))]
 
 
@@ -60,8 +67,8 @@ class Workload:
         """Draws the batches. `skews` says of each in turn whether its routing is skewed, or uniform."""
         torch.manual_seed(tokens)
         sets = _weight_sets(model, device)
-        local, expert_elements = len(sets[0].w2), sets[0].w13[0].numel() + sets[0].w2[0].numel()
-        expert_bytes = expert_elements * sets[0].w2.itemsize
+        local, expert_bytes = len(sets[0].w2), _expert_bytes(sets[0])
+        expert_elements = model.hidden * (model.shape.w13_rows + model.intermediate)
         most_bytes = expert_bytes * min(local, tokens * model.top_k / model.ep)
         count = max(2, len(sets), min(_MOST_BATCHES, math.ceil(_GRAPH_BYTES / most_bytes)))
 

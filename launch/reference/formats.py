@@ -1,4 +1,4 @@
-"""What 8-bit codes stand for."""
+"""What codes stand for."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torch.nn import functional
 from cute_kernels.specs.formats import SCALE_BLOCK, ActivationFormat
 from launch.api.experts import Experts
 from launch.api.quantized import Quantized
+from launch.formats.base import Stored
 
 
 def over(x: Tensor, divisor: float) -> Tensor:
@@ -39,13 +40,13 @@ def quantize_rows(x: Tensor, target: ActivationFormat, static: Tensor | None = N
 
 def as_multiplied(given: Tensor | Quantized, experts: Experts, static: Tensor | None) -> Tensor:
     """Returns the values that a GEMM sees, in at least fp32."""
-    target = experts._options.format.quantized_input(experts.input_quant)
+    target = experts._options.format.input_format(experts.input_quant)
     wide = torch.promote_types(given.dtype, torch.float32)
     if isinstance(given, Quantized):
         codes, scales = given.codes, static if given.scales is None else given.scales
         if scales is None:
             raise ValueError("the input has no scales, and the experts have no static one")
-    elif target:
+    elif target and target.is_quantized:
         codes, scales = quantize_rows(given, target, static)
     else:
         return given.to(wide)
@@ -54,8 +55,7 @@ def as_multiplied(given: Tensor | Quantized, experts: Experts, static: Tensor | 
 
 def matrix_of(experts: Experts, name: str, expert: int, dtype: torch.dtype) -> Tensor:
     """Returns the values of one expert's "w13" or "w2"."""
-    options, scales = experts._options, getattr(experts, f"{name}_scale")
-    pairs = options.row_pairs(experts.w2.shape[2]) if name == "w13" else None
-    return options.format.dequantize(
-        getattr(experts, name)[expert], None if scales is None else scales[expert], pairs, dtype
-    )
+    options, form = experts._options, experts._options.format
+    pairs = options.row_pairs(form.depth_of(experts.w2)) if name == "w13" else None
+    parts = (None if part is None else part[expert] for part in Stored.among(experts._tensors, name))
+    return form.dequantize(Stored(*parts), pairs, dtype)

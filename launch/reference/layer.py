@@ -113,9 +113,8 @@ def grouped_gemm1(
     x: Tensor | Quantized, order: SortedRows | Tensor, experts: Experts, *, out: Tensor | None = None
 ) -> Tensor:
     wide = as_multiplied(x, experts, experts.x_scale)
-    h = wide.new_zeros(
-        len(order.token_of_row if isinstance(order, SortedRows) else wide), experts.w2.shape[2]
-    )
+    columns = experts._options.format.depth_of(experts.w2)
+    h = wide.new_zeros(len(order.token_of_row if isinstance(order, SortedRows) else wide), columns)
     for expert, rows in _groups(order):
         inputs = wide[order.token_of_row[rows]] if isinstance(order, SortedRows) else wide[rows]
         if isinstance(order, SortedRows) and experts.weight_on_input:
@@ -160,7 +159,7 @@ def fused_experts(
     num_tokens: Tensor | None = None,
 ) -> Tensor:
     order = sort_by_expert(topk_ids, topk_weights, experts, num_tokens=num_tokens)
-    quantizes_h = experts._options.format.quantized_input(experts.input_quant) is not None
+    quantizes_h = experts._options.format.quantizes_input(experts.input_quant)
     h = grouped_gemm1(x if quantizes_h or isinstance(x, Quantized) else _widen(x), order, experts)
     return _deliver(grouped_gemm2(_widen(h), order, experts, shared=shared), x.dtype, out)
 

@@ -154,7 +154,7 @@ def encode_tensor_map(layout: BoxLayout, address: int) -> bytes:
             [cu.cuuint32_t(size) for size in layout.box],
             [cu.cuuint32_t(1)] * len(layout.box),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_ELEMENT_BYTES * layout.box[0]}B"),
             getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{layout.fetched}B"),
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

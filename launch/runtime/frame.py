@@ -7,6 +7,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from cute_kernels.specs.base import KernelSpec, param_codes, param_paths
 from launch.planning.plan import BoxLayout, Launch, Ref
@@ -47,7 +48,8 @@ class Frame:
     def __init__(
         self, layout: FrameLayout, launches: Sequence[Launch], encode: Callable[[BoxLayout, int], bytes]
     ) -> None:
-        values, cells, owners = [], [], []
+        values: list[Any] = []
+        cells, owners = [], []
         for flatten, launch in zip(layout.flatteners, launches, strict=True):
             values += flatten(launch.params)
         for cell in layout.address_cells:

@@ -48,6 +48,7 @@ def select_decode(gpu: Gpu, problem: LayerProblem, combine: Combine) -> DecodeSc
         teams=teams,
         gemm1_slices=_team_item_slices(w13, 1) if teams else SHORT_ITEM_SLICES,
         gemm2_slices=_team_item_slices(w2, top_k) if teams else SHORT_ITEM_SLICES,
-        quantizes_h=w2.input_scale is not None,  # a block sees too few of h's columns to find a scale
+        # A block sees too few of h's columns to find a scale.
+        converts_h=w2.input_format is not None and not w2.input_format.has_dynamic_scales,
         rows_in_smem=combine is Combine.IN_BLOCK and row_bytes <= spare_bytes(single_token=teams > 0),
     )

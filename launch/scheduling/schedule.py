@@ -36,7 +36,7 @@ class GemmSchedule(NamedTuple):
     tile: Tile  # its mainloop is not "auto"
     raster_tiles: int  # token tiles that sweep an expert's weights together
     scale_span: int = SCALE_BLOCK  # channels of a tokenwise tile that have one block scale
-    quantizes_output: bool = False  # in its epilogue
+    converts_output: bool = False  # its epilogue quantises or interleaves h
     tma_store: bool = False
     keep_output_in_l2: bool = False
     fetches_slice_pairs: bool = True  # L2 reads two slices of a weight row from memory at once
@@ -45,7 +45,7 @@ class GemmSchedule(NamedTuple):
         notes = {
             f"rasters of {self.raster_tiles} token tiles": True,
             f"scales for every {self.scale_span} channels": self.scale_span != SCALE_BLOCK,
-            "quantises its output": self.quantizes_output,
+            "converts its output": self.converts_output,
             "stores by TMA": self.tma_store,
             "keeps its output in L2": self.keep_output_in_l2,
             "fetches slices singly": not self.fetches_slice_pairs,
@@ -76,7 +76,7 @@ class DecodeSchedule(NamedTuple):
     teams: int  # of blocks, each with one token, or 0 if all blocks take all tokens
     gemm1_slices: int = SHORT_ITEM_SLICES  # in an item
     gemm2_slices: int = SHORT_ITEM_SLICES
-    quantizes_h: bool = False  # in GEMM1, which a static scale allows
+    converts_h: bool = False  # GEMM1 interleaves h, or quantises it by a static scale
     rows_in_smem: bool = False  # GEMM2 keeps its rows there until it sums them
 
     def __str__(self) -> str:
@@ -85,9 +85,7 @@ class DecodeSchedule(NamedTuple):
             if self.teams
             else "all blocks take all tokens"
         )
-        first = f"items of {self.gemm1_slices} slices" + (
-            ", quantises its output" if self.quantizes_h else ""
-        )
+        first = f"items of {self.gemm1_slices} slices" + (", converts its output" if self.converts_h else "")
         second = f"items of {self.gemm2_slices} slices" + (
             ", rows stay in shared memory" if self.rows_in_smem else ""
         )

@@ -41,18 +41,19 @@ def spans_scale_blocks(tile: Tile, gated: bool) -> bool:
 def select_gemm1(
     gpu: Gpu, shape: LayerShape, w13: Matrix, tile: Tile, w2: Matrix | None = None
 ) -> GemmSchedule:
-    """Schedules GEMM1. Given `w2`, its epilogue quantises h if a tile sees all that one scale covers."""
+    """Schedules GEMM1. Given `w2`, its epilogue converts h, if a tile sees all that a scale covers."""
     tile = resolve_tile(gpu, tile, shape.operands)
     up_starts_on_half_block = w13.scale_layout.pair_step % (SCALE_BLOCK // 2) <= 1
     is_ragged = (
         tile.schedule == "tokenwise" and shape.operands.weights.by_block and not up_starts_on_half_block
     )
-    scope = w2.input_format.scope if w2 and w2.input_format else None
+    h = w2.input_format if w2 else None
     return GemmSchedule(
         tile,
         _raster_tiles(gpu, w13, tile, shape),
         scale_span=_RAGGED_SCALE_SPAN if is_ragged else SCALE_BLOCK,
-        quantizes_output=scope == "static" or (scope == "block" and spans_scale_blocks(tile, shape.gated)),
+        converts_output=h is not None
+        and (not h.has_dynamic_scales or (h.by_block and spans_scale_blocks(tile, shape.gated))),
     )
 
 

@@ -4,21 +4,20 @@ import functools
 from dataclasses import replace
 
 from cute_kernels.specs.gemm.spec import GemmSpec
-from cute_kernels.specs.gemm.traits import ARCHITECTURES, MAINLOOPS
+from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from cute_kernels.specs.routing import MAX_EXPERTS
 from cute_kernels.specs.tile import Tile
 from launch.problem.gpu import Gpu
 from launch.problem.shape import OperandFormats
 
 
-def default_mainloop(gpu: Gpu, operands: OperandFormats) -> str:
-    """Returns what "auto" means for these formats."""
-    names = ARCHITECTURES[gpu.arch]
-    return next(name for name in names if MAINLOOPS[name].converts_weights or not operands.weight_only)
+def default_mainloop(gpu: Gpu) -> str:
+    """Returns what "auto" means."""
+    return ARCHITECTURES[gpu.arch][0]
 
 
-def _with_mainloop(gpu: Gpu, tile: Tile, operands: OperandFormats) -> Tile:
-    return replace(tile, mainloop=default_mainloop(gpu, operands)) if tile.mainloop == "auto" else tile
+def _with_mainloop(gpu: Gpu, tile: Tile) -> Tile:
+    return replace(tile, mainloop=default_mainloop(gpu)) if tile.mainloop == "auto" else tile
 
 
 def refusal(gpu: Gpu, tile: Tile, operands: OperandFormats) -> str | None:
@@ -26,7 +25,7 @@ def refusal(gpu: Gpu, tile: Tile, operands: OperandFormats) -> str | None:
     largest = GemmSpec(
         **operands._asdict(),
         out_dtype="bfloat16",
-        tile=_with_mainloop(gpu, tile, operands),
+        tile=_with_mainloop(gpu, tile),
         expert_capacity=MAX_EXPERTS,
         weighting="after_bias",
         scatter=True,
@@ -39,4 +38,4 @@ def resolve_tile(gpu: Gpu, tile: Tile, operands: OperandFormats) -> Tile:
     """Returns the tile with its mainloop named, or raises if it cannot run."""
     if reason := refusal(gpu, tile, operands):
         raise ValueError(f"Tile {tile} cannot run on {gpu.name}: {reason}")
-    return _with_mainloop(gpu, tile, operands)
+    return _with_mainloop(gpu, tile)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cute_kernels.specs.base import ceil_div, round_up
-from cute_kernels.specs.decode import LONGEST_ROW, TILE_ROWS
+from cute_kernels.specs.decode import TILE_ROWS, longest_row
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.matmul import Activation
 from cute_kernels.specs.tile import MMA_ROWS, Tile
@@ -43,6 +43,8 @@ class Constants(NamedTuple):
     tokenwise_step: float = 33.0  # of a stage, for one warpgroup
     tokenwise_rate: float = 31.0  # its epilogue's
     single_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
+    conversion: float = 29.0  # of the weights of one WGMMA, in registers
+    conversion_alone: float = 52.0  # the same, with no other warpgroup to hide its latency
 
 
 _BLACKWELL = Constants(memory_rate=6000.0)
@@ -69,10 +71,15 @@ def _stage_cycles(spec: GemmSpec, width: float, c: Constants) -> tuple[float, fl
         spec.mainloop.in_tensor_memory
     ):  # twice Hopper's rate, and one read of the tokens serves twice the channels
         return count * max(width / 4, 16 + width / 8), promotion
-    if spec.tile.mainloop == "mma":  # each warp reads all tokens, and widened weights make twice the MMAs
-        is_widened = spec.input.element == "e4m3" or spec.weight_only
-        mma = count * (16 + width / spec.mmas + width / 4) * (2 if is_widened else 1)
+    if spec.tile.mainloop == "mma":  # each warp reads all tokens, and widened weights make more MMAs
+        widening = 16 // spec.weights.bits if spec.input.element != "int8" else 1
+        mma = count * (16 + width / spec.mmas + width / 4) * widening
         return mma, c.single_warp * mma / tile.warpgroups_per_tile + promotion
+    if spec.converts_weights:
+        count *= spec.input_ratio
+        converting = count * (c.conversion + width / 4)
+        alone = count * c.conversion_alone / tile.warpgroups_per_tile
+        return max(count * width / 2, converting), alone + promotion
     mma = count * max(width / 2, 16 + width / 4)
     if spec.orientation.tokens_are_m:
         return mma, c.tokenwise_step
@@ -120,7 +127,10 @@ def prefers_decode(shape: LayerShape, tokens: int) -> bool:
     """Returns whether the decode kernels' earlier start outweighs reading crowded experts again."""
     if not shape.can_decode(tokens):
         return False
-    tile_rows, loads = min(TILE_ROWS, LONGEST_ROW // shape.row_bytes), list(_expert_loads(shape, tokens))
+    tile_rows, loads = (
+        min(TILE_ROWS, longest_row(shape.operands.weights) // shape.row_bytes),
+        list(_expert_loads(shape, tokens)),
+    )
     hit = sum(experts for _, experts in loads)
     reads = sum(experts * ceil_div(rows, tile_rows) for rows, experts in loads)
     lost = (_DECODE_SLOWDOWN if shape.format is DENSE else _QUANTIZED_DECODE_SLOWDOWN) * reads - hit

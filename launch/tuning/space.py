@@ -52,7 +52,32 @@ FP8_TILES = (
     Tile(tokens=128, channels=256, schedule="tokenwise"),
 )
 
-# The same two for `mma.sync`, which needs more warps at work: only the narrowest gains from taking turns.
+# The same for weights that are converted in registers. One warpgroup on an SM cannot convert them as fast
+# as memory delivers them.
+FOUR_BIT_TILES = (
+    Tile(tokens=16, channels=64, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, depth=32, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, schedule="cooperative"),
+    Tile(tokens=16, channels=256, schedule="cooperative"),
+    Tile(tokens=32, channels=128, depth=32, blocks_per_sm=2),
+    Tile(tokens=32, channels=256, schedule="cooperative"),
+    Tile(tokens=48, channels=128, depth=32, blocks_per_sm=2),
+    Tile(tokens=64, channels=256, depth=32, schedule="cooperative"),
+    Tile(tokens=128, channels=128, depth=32, schedule="pingpong"),
+    Tile(tokens=160, channels=128, depth=32, schedule="pingpong"),
+    Tile(tokens=128, channels=256, depth=32, schedule="cooperative"),
+    Tile(tokens=160, channels=256, depth=32, schedule="cooperative"),
+)
+_NARROW_WEIGHT_ONLY_TILES = (
+    Tile(tokens=16, channels=64, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, blocks_per_sm=2),
+    Tile(tokens=48, channels=256, schedule="cooperative"),
+)
+WEIGHT_ONLY_TILES = (*_NARROW_WEIGHT_ONLY_TILES, Tile(tokens=128, channels=256, schedule="cooperative"))
+WEIGHT_ONLY_BLOCK_TILES = (*_NARROW_WEIGHT_ONLY_TILES, Tile(tokens=80, channels=256, schedule="cooperative"))
+
+# The same for `mma.sync`, which needs more warps at work: only the narrowest gains from taking turns.
 PORTABLE_TILES = (
     Tile(tokens=16, channels=64, depth=128),
     Tile(tokens=16, channels=128, schedule="pingpong"),
@@ -64,6 +89,10 @@ PORTABLE_FP8_TILES = (  # and for weight-only experts, whose fragments take as m
     Tile(tokens=16, channels=64, depth=128),
     Tile(tokens=16, channels=128, depth=128),
     *(Tile(tokens=tokens, channels=256, schedule="cooperative") for tokens in (16, 48, 80)),
+)
+PORTABLE_FOUR_BIT_TILES = (
+    Tile(tokens=16, channels=64, blocks_per_sm=2),
+    *(Tile(tokens=tokens, channels=256, depth=32, schedule="cooperative") for tokens in (16, 48, 80)),
 )
 
 # For Blackwell, in every format. They span what the mainloop can do; none has been timed.
@@ -80,15 +109,19 @@ TCGEN05_TILES = (
 def tiles_for(shape: LayerShape, mainloop: str) -> tuple[Tile, ...]:
     """Returns the candidates of "wgmma" or "mma". They leave their mainloop unnamed."""
     operands = shape.operands
+    if operands.weights.by_group:
+        return PORTABLE_FOUR_BIT_TILES if mainloop == "mma" else FOUR_BIT_TILES
     if mainloop == "mma":
-        is_widened = operands.input.element == "e4m3" or operands.weight_only
+        is_widened = operands.input.element == "e4m3" or operands.converts_weights
         return PORTABLE_FP8_TILES if is_widened else PORTABLE_TILES
+    if operands.converts_weights:
+        return WEIGHT_ONLY_BLOCK_TILES if operands.weights.by_block else WEIGHT_ONLY_TILES
     return FP8_TILES if operands.input.element == "e4m3" else TILES
 
 
 def default_tiles(gpu: Gpu, shape: LayerShape) -> tuple[Tile, ...]:
     """Returns the tiles that the cost model picks from."""
-    return tiles_for(shape, default_mainloop(gpu, shape.operands))
+    return tiles_for(shape, default_mainloop(gpu))
 
 
 @functools.cache

@@ -5,15 +5,22 @@ from cute_kernels.specs.matmul import Activation
 
 SILU = Activation("silu", "first", clamped=False)
 BY_BLOCK, STATIC = ActivationFormat("e4m3", "block"), ActivationFormat("e4m3", "static")
+INTERLEAVED = ActivationFormat("bfloat16", interleaved=True)
 
 BLOCK_FP8 = WeightFormat("e4m3", Scales(128, 128))
 UE8M0_FP8 = WeightFormat("e4m3", Scales(128, 128, "ue8m0"))
 FP8, INT8 = WeightFormat("e4m3", Scales(1, None)), WeightFormat("int8", Scales(1, None))
+MXFP4 = WeightFormat("e2m1", Scales(1, 32, "ue8m0", alignment=1))
+NVFP4 = WeightFormat("e2m1", Scales(1, 16, "e4m3", alignment=8), global_scale=True)
+INT4 = WeightFormat("int4", Scales(1, 128, "float16", alignment=4), zero_points=True)
 
 
 def operands(dtype="bfloat16", weights=None, weight_only=False):
     """Returns the fields of a `MatmulSpec` that name its types."""
-    multiplied = ActivationFormat(dtype)
-    if weights and not weight_only:
+    is_four_bit = weights is not None and weights.by_group
+    multiplied = ActivationFormat(dtype, interleaved=is_four_bit)
+    if is_four_bit and not weight_only:
+        multiplied = ActivationFormat("e4m3", "token", interleaved=True)
+    elif weights and not weight_only:
         multiplied = ActivationFormat(weights.element, "block" if weights.by_block else "token")
     return {"out_dtype": dtype, "weights": weights or WeightFormat(dtype), "input": multiplied}

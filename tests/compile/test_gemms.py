@@ -9,9 +9,31 @@ from cute_kernels.specs import tcgen05
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.matmul import ACTIVATIONS, Activation
 from cute_kernels.specs.tile import Tile
-from launch.tuning.space import FP8_TILES, PORTABLE_FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES
+from launch.tuning.space import (
+    FOUR_BIT_TILES,
+    FP8_TILES,
+    PORTABLE_FOUR_BIT_TILES,
+    PORTABLE_FP8_TILES,
+    PORTABLE_TILES,
+    TCGEN05_TILES,
+    TILES,
+    WEIGHT_ONLY_BLOCK_TILES,
+)
 from tests.compile.listings import checked_opcodes, listings_of
-from tests.compile.specs import BLOCK_FP8, BY_BLOCK, FP8, INT8, SILU, STATIC, UE8M0_FP8, operands
+from tests.compile.specs import (
+    BLOCK_FP8,
+    BY_BLOCK,
+    FP8,
+    INT4,
+    INT8,
+    INTERLEAVED,
+    MXFP4,
+    NVFP4,
+    SILU,
+    STATIC,
+    UE8M0_FP8,
+    operands,
+)
 
 
 def gemm1(tile, activation=SILU, dtype="bfloat16", weights=None, weight_only=False, gather=True, **options):
@@ -48,7 +70,7 @@ FOR_WGMMA = [
     ),
     *(gemm1(tile, Activation("gelu", None, clamped=False), bias_dtype="bfloat16") for tile in TIGHTEST),
     *(
-        gemm1(tile, weights=BLOCK_FP8, quantized_output=BY_BLOCK if tile.channels == 256 else None)
+        gemm1(tile, weights=BLOCK_FP8, converted_output=BY_BLOCK if tile.channels == 256 else None)
         for tile in FP8_TILES
     ),
     *(gemm2(tile, weights=BLOCK_FP8) for tile in FP8_TILES),
@@ -56,14 +78,14 @@ FOR_WGMMA = [
         spec
         for tile in FP8_TILES[-2:]
         for spec in [
-            gemm1(tile, weights=UE8M0_FP8, quantized_output=BY_BLOCK),
-            gemm1(tile, weights=FP8, quantized_output=STATIC),
+            gemm1(tile, weights=UE8M0_FP8, converted_output=BY_BLOCK),
+            gemm1(tile, weights=FP8, converted_output=STATIC),
             gemm1(tile, weights=INT8, smoothing=True),
             gemm2(tile, weights=FP8, scatter=True),
         ]
     ),
-    gemm1(TOKENWISE, weights=BLOCK_FP8, quantized_output=BY_BLOCK, scale_span=32, bias_dtype="float32"),
-    gemm1(TOKENWISE, weights=BLOCK_FP8, quantized_output=BY_BLOCK, gather=False),
+    gemm1(TOKENWISE, weights=BLOCK_FP8, converted_output=BY_BLOCK, scale_span=32, bias_dtype="float32"),
+    gemm1(TOKENWISE, weights=BLOCK_FP8, converted_output=BY_BLOCK, gather=False),
     gemm2(TOKENWISE, weights=BLOCK_FP8, tma_store=True),
     gemm2(TOKENWISE, weights=BLOCK_FP8, scatter=True, atomic=True),
     gemm2(TIGHTEST[0], "float16", scatter=True, atomic=True),
@@ -75,8 +97,8 @@ def in_every_format(tile):
     return [
         gemm1(tile, dtype="float16", bias_dtype="float16", weighting="before_bias"),
         gemm2(tile, "float16", 1024, scatter=True, atomic=True, bias_dtype="float32"),
-        gemm1(tile, weights=UE8M0_FP8, quantized_output=BY_BLOCK),
-        gemm1(tile, weights=FP8, quantized_output=STATIC),
+        gemm1(tile, weights=UE8M0_FP8, converted_output=BY_BLOCK),
+        gemm1(tile, weights=FP8, converted_output=STATIC),
         gemm2(tile, weights=FP8, scatter=True),
         gemm1(tile, weights=INT8, smoothing=True),
     ]
@@ -84,7 +106,7 @@ def in_every_format(tile):
 
 def by_blocks(tile):
     return [
-        gemm1(tile, weights=BLOCK_FP8, quantized_output=BY_BLOCK if tile.channels == 256 else None),
+        gemm1(tile, weights=BLOCK_FP8, converted_output=BY_BLOCK if tile.channels == 256 else None),
         gemm2(tile, weights=BLOCK_FP8),
     ]
 
@@ -94,9 +116,21 @@ def using(mainloop, specs):
 
 
 WGMMA = using("wgmma", FOR_WGMMA)
+CONVERTING = using(
+    "wgmma",
+    [
+        gemm1(FOUR_BIT_TILES[-1], weights=MXFP4, weight_only=True, converted_output=INTERLEAVED),
+        gemm2(FOUR_BIT_TILES[-1], weights=MXFP4),
+        gemm1(FOUR_BIT_TILES[1], weights=NVFP4, weight_only=True, dtype="float16"),
+        gemm2(FOUR_BIT_TILES[0], weights=INT4, weight_only=True, scatter=True),
+        gemm1(WEIGHT_ONLY_BLOCK_TILES[-1], weights=BLOCK_FP8, weight_only=True),
+    ],
+)
 MMA = using(
     "mma",
     [
+        gemm1(PORTABLE_FOUR_BIT_TILES[-1], weights=NVFP4, weight_only=True, converted_output=INTERLEAVED),
+        gemm2(PORTABLE_FOUR_BIT_TILES[0], weights=MXFP4),
         *(make(tile) for tile in PORTABLE_TILES for make in (gemm1, gemm2)),
         *(gemm2(tile, scatter=True) for tile in TIGHTEST),
         *(gemm2(tile, scatter=True, atomic=True, bias_dtype="bfloat16") for tile in TIGHTEST),
@@ -121,7 +155,7 @@ def name_of(spec):
 
 @pytest.fixture(scope="module")
 def hopper():
-    return listings_of([*WGMMA, MMA[0], MMA[-4], MMA[-2]], "sm_90a")
+    return listings_of([*WGMMA, *CONVERTING, MMA[2], MMA[-4], MMA[-2]], "sm_90a")
 
 
 @pytest.fixture(scope="module")
@@ -132,8 +166,8 @@ def blackwell():
 def gemm_opcodes(spec, listing):
     opcodes = checked_opcodes(spec, listing)
     assert opcodes["UTMALDG"] == spec.slices + (0 if spec.gather else spec.input_slices)
-    assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.weights.by_block)
-    assert opcodes["STSM"] > 0 or (spec.orientation.tokens_are_m and spec.quantized_output)
+    assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.weights.by_block or spec.weights.by_group)
+    assert opcodes["STSM"] > 0 or (spec.orientation.tokens_are_m and spec.converted_output)
     assert (opcodes["REDG"] > 0) == spec.atomic
     assert opcodes["UTMASTG"] == 4 * spec.tma_store
     assert opcodes["USETMAXREG"] == (3 if spec.mainloop.in_tensor_memory else 2 * (spec.warps.consumers - 1))
@@ -150,14 +184,22 @@ def test_wgmma(hopper, spec):
     assert opcodes["WARPGROUP"] == (2 * jobs if spec.promotes else 3 * widths)
 
 
+@pytest.mark.parametrize("spec", CONVERTING, ids=name_of)
+def test_wgmma_from_registers(hopper, spec):
+    opcodes = gemm_opcodes(spec, hopper[spec])
+    products = len(spec.mma_widths) * spec.mmas * spec.input_slices * 4
+    assert opcodes["QGMMA" if spec.input.is_quantized else "HGMMA"] == products
+    assert opcodes["WARPGROUP"] == products // 2  # a fence and a wait for every four, or they are serialised
+
+
 @pytest.mark.parametrize("spec", MMA, ids=name_of)
 def test_mma(hopper, blackwell, spec):
     products = (
-        spec.slices
+        spec.tile.depth
         * spec.mmas
         * spec.mma_widths[-1]
         // 8
-        * (4 if spec.input.element == "int8" else 64 // spec.weights.bits)
+        // (16 if spec.input.element == "int8" else spec.weights.bits)
     )
     if spec.tile.tokens == 16:  # it has a second loop, of half the width
         products += products // 2

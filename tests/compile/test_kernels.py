@@ -13,7 +13,19 @@ from cute_kernels.specs.quantize import QuantizeSpec
 from cute_kernels.specs.routing import Choices, RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
 from tests.compile.listings import checked_opcodes, listings_of
-from tests.compile.specs import BLOCK_FP8, BY_BLOCK, FP8, INT8, SILU, STATIC, UE8M0_FP8, operands
+from tests.compile.specs import (
+    BLOCK_FP8,
+    BY_BLOCK,
+    FP8,
+    INT8,
+    INTERLEAVED,
+    MXFP4,
+    NVFP4,
+    SILU,
+    STATIC,
+    UE8M0_FP8,
+    operands,
+)
 
 GROUPED = RoutingRule(256, 8, "sigmoid", True, 8, 4, "bfloat16", "float32")
 LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
@@ -36,26 +48,28 @@ def gemm2(top_k=8, dtype="bfloat16", weights=None, weight_only=False, **options)
 DECODE = {
     "decode h": gemm1(),
     "decode h from logits": gemm1(ROUTED, "float16", bias_dtype="float32", weighting="before_bias"),
-    "decode h by blocks": gemm1(weights=BLOCK_FP8, quantizes_input=BY_BLOCK),
+    "decode h by blocks": gemm1(weights=BLOCK_FP8, converts_input=BY_BLOCK),
     "decode h from codes": gemm1(weights=UE8M0_FP8, activation=Activation("gelu", None, False)),
-    "decode h in INT8": gemm1(
-        weights=INT8, smoothing=True, quantizes_input=ActivationFormat("int8", "token")
-    ),
+    "decode h in INT8": gemm1(weights=INT8, smoothing=True, converts_input=ActivationFormat("int8", "token")),
     "decode h of one token": gemm1(
-        ROUTED, weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3
+        ROUTED, weights=BLOCK_FP8, converts_input=BY_BLOCK, single_token=True, slices=3
     ),
-    "decode y of one token": gemm2(weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3),
+    "decode y of one token": gemm2(weights=BLOCK_FP8, converts_input=BY_BLOCK, single_token=True, slices=3),
     "decode y of one choice": gemm2(
-        1, weights=BLOCK_FP8, quantizes_input=BY_BLOCK, single_token=True, slices=3
+        1, weights=BLOCK_FP8, converts_input=BY_BLOCK, single_token=True, slices=3
     ),
     "decode y": gemm2(),
     "decode y of one token in bf16": gemm2(single_token=True, slices=3),
     "decode y of 32": gemm2(32, "float16", shared=True, bias_dtype="float16"),
-    "decode y by blocks": gemm2(weights=BLOCK_FP8, quantizes_input=BY_BLOCK),
-    "decode y of 1": gemm2(1, weights=FP8, quantizes_input=ActivationFormat("e4m3", "token")),
+    "decode y by blocks": gemm2(weights=BLOCK_FP8, converts_input=BY_BLOCK),
+    "decode y of 1": gemm2(1, weights=FP8, converts_input=ActivationFormat("e4m3", "token")),
     "decode h, weight-only": gemm1(ROUTED, weights=BLOCK_FP8, weight_only=True),
     "decode y, weight-only": gemm2(weights=INT8, weight_only=True, single_token=True, slices=3),
-    "decode rows": gemm2(combines=False, weights=FP8, quantizes_input=STATIC),
+    "decode h, MXFP4": gemm1(
+        weights=MXFP4, weight_only=True, converts_input=INTERLEAVED, converted_output=INTERLEAVED
+    ),
+    "decode y, NVFP4": gemm2(weights=NVFP4, weight_only=True, single_token=True),
+    "decode rows": gemm2(combines=False, weights=FP8, converts_input=STATIC),
 }
 PORTABLE = {
     **{
@@ -85,6 +99,7 @@ PORTABLE = {
     "copy": (CopySpec(), {"LDG", "STG"}),
     "quantise": (QuantizeSpec("float16", ActivationFormat("int8", "token")), {"LDG", "STG"}),
     "quantise into sorted rows": (QuantizeSpec("bfloat16", BY_BLOCK, copies=2), {"F2FP", "STG"}),
+    "interleave": (QuantizeSpec("bfloat16", INTERLEAVED), {"SHFL", "STG"}),
     "sort and quantise": (
         SortSpec("whole", ROUTED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),
         {"MATCH", "F2FP"},

@@ -1,4 +1,4 @@
-"""8-bit experts whose every expert, block and row has a size of its own."""
+"""Quantised experts whose every expert, block and row has a size of its own."""
 
 import dataclasses
 
@@ -6,6 +6,7 @@ import torch
 
 from launch import quantize_experts
 from launch.formats import FORMATS
+from launch.formats.eight_bit import EightBit
 from tests.gpu.support import make_experts
 
 VARIANTS = [
@@ -17,7 +18,18 @@ VARIANTS = [
     "int8_channel",
     "int8_channel smooth",
 ]
-WEIGHT_ONLY = [f"{quant} weight_only" for quant in FORMATS]
+EIGHT_BIT = [name for name, form in FORMATS.items() if isinstance(form, EightBit)]
+WEIGHT_ONLY = [f"{quant} weight_only" for quant in EIGHT_BIT]
+FOUR_BIT = [
+    "mxfp4",
+    "mxfp4 fp8",
+    "nvfp4",
+    "int4 g32",
+    "int4 g32 zero_points",
+    "int4 g64",
+    "int4 g128 zero_points",
+    "int4 g-1 zero_points",
+]
 
 
 def uneven(w):
@@ -30,6 +42,10 @@ def uneven(w):
 def quantized_experts(variant, count=4, hidden=272, inter=208, **options):
     (quant, *flags), plain = variant.split(), make_experts(count, hidden, inter, **options)
     extras = {"ue8m0": "ue8m0" in flags, "input_quant": "none" if "weight_only" in flags else "auto"}
+    if "fp8" in flags:
+        extras["input_quant"] = "fp8"
+    if quant == "int4":
+        extras |= {"group_size": int(flags[0].removeprefix("g")), "zero_points": "zero_points" in flags}
     if "static" in flags:
         extras |= {"x_scale": torch.tensor([0.3]), "h_scale": torch.tensor(0.7)}
     if "smooth" in flags:

@@ -6,7 +6,7 @@ import torch
 from launch import MoeLayer, Norm, Router, fused_experts, fused_moe, shard_experts
 from launch.profiling.models import resolve
 from tests.gpu import support
-from tests.gpu.formats import VARIANTS, WEIGHT_ONLY, quantized_experts, uneven_inputs
+from tests.gpu.formats import FOUR_BIT, VARIANTS, WEIGHT_ONLY, quantized_experts, uneven_inputs
 from tests.gpu.ranks import Ranks
 from tests.gpu.support import assert_same, make_experts
 
@@ -23,11 +23,12 @@ def check_invariant(call, *per_token):
     assert support.DRY or (whole.isfinite().all() and whole.any(1).all())
 
 
-@pytest.mark.parametrize("variant", ["bfloat16", "float16", *VARIANTS, *WEIGHT_ONLY])
+@pytest.mark.parametrize("variant", ["bfloat16", "float16", *VARIANTS, *WEIGHT_ONLY, *FOUR_BIT[:4]])
 def test_every_format_with_the_cost_models_tactics(variant):
     dtype = torch.float16 if variant == "float16" else torch.bfloat16
     is_plain = "float16" in variant
-    experts = make_experts(16, 1296, 592, dtype) if is_plain else quantized_experts(variant, 16, 1296, 592)
+    sizes = (16, 1312, 608) if variant in FOUR_BIT else (16, 1296, 592)
+    experts = make_experts(*sizes, dtype) if is_plain else quantized_experts(variant, *sizes)
     x, layer = uneven_inputs(TOKENS, experts, dtype=dtype)[0], MoeLayer(experts, Router(4))
     check_invariant(lambda *inputs: layer(*inputs, batch_invariant=True), x, torch.randn(TOKENS, 16))
 

@@ -19,6 +19,7 @@ from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
 from tests.gpu import support
 from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.support import CANDIDATES, DECODE, FAMILIES, make_experts, make_inputs
+from tests.gpu.test_four_bit import PATHS
 from tests.gpu.test_norm import scale_for
 
 
@@ -111,6 +112,13 @@ def run_weight_only():
             launch.fused_experts(*uneven_inputs(tokens, experts), experts, tactic=tactic)
 
 
+def run_four_bit():
+    for variant in ["mxfp4", "mxfp4 fp8", "nvfp4", "int4 g32 zero_points"]:
+        experts = quantized_experts(variant, 5, 352, 96)
+        for tokens, tactic in PATHS:
+            launch.fused_experts(*uneven_inputs(tokens, experts, 3), experts, tactic=tactic)
+
+
 def run_allreduces():
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
@@ -125,6 +133,7 @@ PARTS = {
     "decode": run_decodes,
     "portable": run_portable,
     "weight_only": run_weight_only,
+    "four_bit": run_four_bit,
 }
 
 

@@ -50,8 +50,18 @@ def test_the_decode_kernels_and_the_norm(variant, tokens):
     assert wrong_beside_noise(lambda: layer(norm=Norm(pre_norm=True)).out, 1000) == 0
 
 
-@pytest.mark.parametrize(("tokens", "tactic"), [(1, DECODE), (16, DECODE), (138, both(**TILES[0]))], ids=str)
-def test_weight_only_experts(tokens, tactic):
-    experts = experts_in("fp8_block weight_only")
+@pytest.mark.parametrize("variant", ["fp8_block weight_only", "mxfp4", "mxfp4 fp8", "int4 g32 zero_points"])
+@pytest.mark.parametrize(
+    ("tokens", "tactic"),
+    [
+        (1, DECODE),
+        (16, DECODE),
+        *((138, both(**tile)) for tile in TILES[:2]),
+        (138, both(**TILES[0], mainloop="mma")),
+    ],
+    ids=str,
+)
+def test_weights_that_are_converted_in_registers(tokens, tactic, variant):
+    experts = experts_in(variant)
     layer = functools.partial(launch.fused_experts, *uneven_inputs(tokens, experts), experts, tactic=tactic)
     assert wrong_beside_noise(layer, 2000) == 0

@@ -65,6 +65,13 @@ def test_every_format(in_slabs, variant, tactic):
     assert_same(in_slabs(call), call())
 
 
+@pytest.mark.parametrize("variant", ["mxfp4", "nvfp4", "int4 g32 zero_points"])
+def test_four_bit_formats(in_slabs, variant):
+    experts = quantized_experts(variant, 12, 1312, 96)
+    call = functools.partial(run_poisoned, *uneven_inputs(TOKENS, experts, TOP_K), experts, tactic=SMALL)
+    assert_same(in_slabs(call), call())
+
+
 def test_in_place_with_a_norm_and_as_a_separate_step(in_slabs):
     experts = make_experts(12, HIDDEN, 88)
     x, ids, weights = make_inputs(TOKENS, experts, TOP_K)

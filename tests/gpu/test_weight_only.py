@@ -1,17 +1,23 @@
 """`input_quant="none"`: 8-bit weights times 16-bit activations, in the tiled and the decode kernels."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import launch
 from launch import Experts, Tactic
-from launch.tuning.space import PORTABLE_FP8_TILES
+from launch.tuning.space import PORTABLE_FP8_TILES, WEIGHT_ONLY_BLOCK_TILES, WEIGHT_ONLY_TILES
 from tests.gpu.formats import WEIGHT_ONLY, quantized_experts, uneven_inputs
 from tests.gpu.support import DECODE, HALVES, SMALL, assert_same, both, check_layer
 from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_quantized import check_steps
 
 WIDE = both(tokens=48, channels=256, schedule="cooperative")
+PORTABLE_TILES = [
+    dataclasses.replace(tile, mainloop="mma")
+    for tile in [*PORTABLE_FP8_TILES, launch.Tile(tokens=32, channels=128, blocks_per_sm=2)]
+]
 DECODED_TOKENS = [1, 3, 5, 64]  # one team, several, one warp's slots, and several warps'
 
 
@@ -25,9 +31,13 @@ def test_every_format_is_as_accurate_as_16_bit_weights(variant, dtype):
         check_layer(*(tensor[:tokens] for tensor in inputs), experts, DECODE)
 
 
-@pytest.mark.parametrize("variant", ["fp8_block weight_only", "int8_channel weight_only"])
 @pytest.mark.parametrize(
-    "tile", [*PORTABLE_FP8_TILES, launch.Tile(tokens=32, channels=128, blocks_per_sm=2)], ids=str
+    ("tile", "variant"),
+    [
+        *((tile, "fp8_block weight_only") for tile in [*WEIGHT_ONLY_BLOCK_TILES, *PORTABLE_TILES]),
+        *((tile, "int8_channel weight_only") for tile in [*WEIGHT_ONLY_TILES, *PORTABLE_TILES]),
+    ],
+    ids=str,
 )
 def test_every_tile_at_every_width(tile, variant):
     loads = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
@@ -74,8 +84,9 @@ def test_every_code_is_converted_exactly_in_every_place(quant, dtype):
         matrix, matrix, quant=quant, w13_scale=ones, w2_scale=ones, gated=False, input_quant="none"
     )
     offsets = torch.tensor([0, 256], dtype=torch.int32)
-    columns = launch.grouped_gemm2(torch.eye(256, dtype=dtype), offsets, experts, tactic=SMALL)
-    assert_same(columns, matrix[0].T.to(dtype))
+    for tactic in [SMALL, both(tokens=16, channels=64, mainloop="mma")]:
+        columns = launch.grouped_gemm2(torch.eye(256, dtype=dtype), offsets, experts, tactic=tactic)
+        assert_same(columns, matrix[0].T.to(dtype))
 
 
 def test_the_default_tactic_and_atomic_sums(profiles):

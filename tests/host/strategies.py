@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from launch import Tactic
-from launch.formats import FORMATS
+from launch.formats import FORMATS, format_named
 from launch.profiling.models import Model
 from launch.tuning.space import default_tiles, unproven_tiles
 
@@ -15,7 +15,7 @@ def models(draw):
     ep = draw(st.sampled_from([1, 2, 8]))
     experts = ep * draw(st.integers(1, 1024 // ep))
     quant = draw(st.sampled_from([None, None, *FORMATS]))
-    sizes = [(16 if quant else 8) * draw(st.integers(1, 1024)) for _ in range(2)]
+    sizes = [format_named(quant).size_multiple * draw(st.integers(1, 1024)) for _ in range(2)]
     return Model(
         experts,
         draw(st.integers(1, min(32, experts))),
@@ -24,7 +24,11 @@ def models(draw):
         bias=draw(st.booleans()),
         ep=ep,
         quant=quant,
-        input_quant=draw(st.sampled_from(["auto", "auto", "none"])),
+        input_quant=draw(
+            st.sampled_from(["auto", *format_named(quant).input_quants]) if quant else st.just("auto")
+        ),
+        group_size=draw(st.sampled_from([32, -1])) if quant == "int4" else None,
+        zero_points=quant == "int4" and draw(st.booleans()),
     )
 
 

@@ -19,6 +19,7 @@ from launch.profiling.models import PRESETS, resolve
 from launch.runtime import compiler
 from launch.tuning import selection, tables
 from launch.tuning.space import TCGEN05_TILES
+from tests.gpu.formats import EIGHT_BIT
 from tests.host.support import MODEL, empty, layer_plan
 
 FAST = Tactic(gemm1=TCGEN05_TILES[-1], gemm2=TCGEN05_TILES[0])
@@ -40,7 +41,9 @@ def mainloops_of(specs):
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_model_and_format_is_portable_by_default(name, quant):
     for gpu in [B200, B300]:
-        specs = kernels_of(resolve(name, quant=quant), [1, 4, 300, 20_000], gpu)
+        specs = kernels_of(
+            resolve(name, quant=quant, group_size=32 if quant == "int4" else None), [1, 4, 300, 20_000], gpu
+        )
         assert mainloops_of(specs) == {"mma"}
 
 
@@ -92,7 +95,7 @@ def test_the_compile_command_lists_the_mainloops_that_run(profiles, monkeypatch,
 
 def tcgen05_specs():
     for tokens, warpgroups, quant, gather in itertools.product(
-        range(16, 161, 16), [1, 2], [None, *FORMATS], [False, True]
+        range(16, 161, 16), [1, 2], [None, *EIGHT_BIT], [False, True]
     ):
         schedule = ["single", "cooperative"][warpgroups - 1]
         tile = Tile(tokens=tokens, channels=128 * warpgroups, schedule=schedule, mainloop="tcgen05")

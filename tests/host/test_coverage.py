@@ -19,9 +19,10 @@ from tests.host.support import MODEL, empty, layer_problem
 
 COUNTS = [*range(1, 10), 16, 17, 33, 100, 256, 300, 1024, 1025, 5000, 16384, 70_000, 500_000]
 SCHEMES = [
-    *({"quant": quant} for quant in [None, *FORMATS]),
+    *({"quant": quant, "group_size": 32 if quant == "int4" else None} for quant in [None, *FORMATS]),
     {"quant": "fp8_tensor", "static": True},
     {"quant": "fp8_block", "input_quant": "none"},
+    {"quant": "mxfp4", "input_quant": "fp8"},
 ]
 # Each preset with one scheme in turn, and every scheme on the layer whose input is sorted for it.
 LAYERS = [
@@ -35,7 +36,8 @@ def call_at_random(model, experts, router, tokens, pick):
         return pick([empty(tokens, columns, dtype=dtype), empty(columns, tokens, dtype=dtype).T])
 
     floats, inputs = pick([torch.float32, torch.bfloat16]), [rows(model.hidden)]
-    if target := experts._weights().w13.input_format:
+    w13 = experts._weights().w13
+    if w13.takes_codes and (target := w13.input_format):
         scales = rows(target.scales_in_row(model.hidden), torch.float32)
         inputs.append(Quantized(empty(tokens, model.hidden, dtype=experts.w2.dtype), scales))
     logits = rows(model.experts, floats)

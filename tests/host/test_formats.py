@@ -5,17 +5,19 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.quantize import QuantizeSpec
 from launch import Experts, Quantized, fused_experts, quantize_experts, reference, shard_experts
 from launch.formats import FORMATS, Format
+from launch.formats.base import Stored
 from launch.formats.scales import Granularity
+from launch.problem.gpu import B200
 from launch.profiling.models import resolve
 from launch.reference.formats import matrix_of
-from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
+from tests.gpu.formats import EIGHT_BIT, FOUR_BIT, VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import TOKENWISE, assert_near, assert_same, both, make_experts
 from tests.host.support import MODEL, empty, layer_plan
 from tests.host.test_arguments import refused
@@ -74,19 +76,18 @@ def test_bad_inputs():
     refused("fp8_block already", quantize_experts, block, "fp8_tensor")
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", EIGHT_BIT)
 def test_weight_only_experts_quantise_nothing_and_refuse_tiles_that_cannot_convert_them(quant):
     model = dataclasses.replace(MODEL, quant=quant, input_quant="none")
     sort, *gemms, _ = (launch.spec for launch in layer_plan(5, model).launches)
     assert sort.quantize is None
-    assert [(gemm.tile.mainloop, gemm.input.element) for gemm in gemms] == [("mma", "bfloat16")] * 2
-    refused(
-        "wgmma cannot convert", layer_plan, 5, model, choice=both(tokens=16, channels=64, mainloop="wgmma")
-    )
+    assert [(gemm.tile.mainloop, gemm.input.element) for gemm in gemms] == [("wgmma", "bfloat16")] * 2
+    tensor_memory = both(tokens=16, channels=128, mainloop="tcgen05")
+    refused("tcgen05 cannot convert", layer_plan, 5, model, choice=tensor_memory, gpu=B200)
     refused("a tokenwise tile cannot convert", layer_plan, 5, model, choice=TOKENWISE)
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", EIGHT_BIT)
 def test_the_reference_of_weight_only_experts_is_that_of_their_values(quant):
     experts = quantized_experts(f"{quant} weight_only")
     values = (torch.stack([matrix_of(experts, name, e, SIZE) for e in range(4)]) for name in ["w13", "w2"])
@@ -127,7 +128,7 @@ def test_x_is_quantised_by_the_sort_and_h_by_gemm1_if_it_can(quant, static, chan
     assert (
         sum(isinstance(spec, QuantizeSpec) for spec in rest)
         == launches_for_h
-        == (first.quantized_output is None)
+        == (first.converted_output is None)
     )
 
 
@@ -160,9 +161,10 @@ def test_the_reference_reads_scales_by_hand():
     assert_near(by_turns, [2, 3, 2, 3, 2, 3, 2, 2], rtol=0)
 
 
-@given(st.integers(8, 200), st.integers(1, 8), st.sampled_from(list(FORMATS.values())))
+@example(9, 4, FORMATS["fp8_block"])
+@given(st.integers(8, 200), st.integers(1, 8), st.sampled_from([FORMATS[name] for name in EIGHT_BIT]))
 def test_ranks_get_every_column_once_and_only_their_last_block_is_cut(vectors, world, form):
-    shares = [form.columns_of_rank(16 * vectors, rank, world) for rank in range(world)]
+    shares = [form.columns_of_rank(Stored(empty(1, 1, 16 * vectors)), rank, world) for rank in range(world)]
     assert sorted(column for spans in shares for span in spans for column in span) == list(
         range(16 * vectors)
     )
@@ -174,16 +176,23 @@ def test_ranks_get_every_column_once_and_only_their_last_block_is_cut(vectors, w
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, *FOUR_BIT])
 @pytest.mark.parametrize("world", [4, 8])
 def test_shards_hold_exactly_the_weights_of_the_whole(variant, options, world):
-    whole = quantized_experts(variant, 2, 144, 768, **options)
+    hidden, inter = (128, 1152) if variant in FOUR_BIT else (144, 768)
+    whole = quantized_experts(variant, 2, hidden, inter, **options)
     for rank in range(world):
         shard = shard_experts(whole, rank, world)
         columns = torch.tensor(
-            [c for span in whole._options.format.columns_of_rank(768, rank, world) for c in span]
+            [
+                c
+                for span in whole._options.format.columns_of_rank(
+                    Stored.among(whole._tensors, "w2"), rank, world
+                )
+                for c in span
+            ]
         )
-        rows = torch.cat([columns, columns + 768]) if whole.gated else columns
+        rows = torch.cat([columns, columns + inter]) if whole.gated else columns
         rows = (
             torch.stack([2 * columns, 2 * columns + 1], 1).flatten()
             if whole.layout == "interleaved"

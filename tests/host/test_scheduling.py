@@ -12,13 +12,13 @@ from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.matmul import Activation
 from cute_kernels.specs.tile import SCHEDULES
 from launch import Tactic, Tile, explain
-from launch.formats import FORMATS
 from launch.ops.flow import dry_run
 from launch.problem.gpu import B200, H100
 from launch.profiling.models import PRESETS, Model, resolve
 from launch.scheduling.schedule import Combine
 from launch.tuning import cost
 from launch.tuning.space import FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES
+from tests.gpu.formats import EIGHT_BIT
 from tests.host.strategies import candidates, models, token_counts
 from tests.host.support import MODEL, empty, layer_schedule, tactic
 
@@ -96,7 +96,7 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
             legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
     named = [dataclasses.replace(tile, mainloop="wgmma") for tile in (*TILES, *FP8_TILES)]
     assert {*named, *TCGEN05_TILES} < set(legal)
-    for tile, quant in itertools.product(legal, [None, *FORMATS]):
+    for tile, quant in itertools.product(legal, [None, *EIGHT_BIT]):
         smem = GemmSpec(
             **dataclasses.replace(MODEL, quant=quant).shape.operands._asdict(),
             out_dtype="bfloat16",

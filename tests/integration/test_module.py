@@ -22,7 +22,7 @@ from tests.integration.support import (
     router_on,
 )
 
-FORMATS = pytest.mark.parametrize("quant", [None, "fp8_block"])
+FORMATS = pytest.mark.parametrize("quant", [None, "fp8_block", "int4"])
 
 
 def layer_on(device, quant=None):

@@ -91,6 +91,14 @@ def test_w8a16_whose_config_does_not_name_the_scales_granularity(device, quant):
     check(device, experts, quant_config=config(weight_quant_dtype=experts.w2.dtype, **scales))
 
 
+@pytest.mark.parametrize("quant", ["mxfp4", "nvfp4", "int4"])
+def test_4_bit_formats(device, quant):
+    experts = experts_on(device, quant)
+    scales = {"w1_scale": experts.w13_scale, "w2_scale": experts.w2_scale}
+    scales |= {"g1_alphas": experts.w13_global_scale, "g2_alphas": experts.w2_global_scale}
+    check(device, experts, quant_config=config(weight_quant_dtype=quant, **scales))
+
+
 def test_static_scales(device):
     a1, a2 = torch.tensor(0.02, device=device), torch.tensor([0.03], device=device)
     experts = experts_on(device, "fp8_tensor")
@@ -143,7 +151,11 @@ def ask(inter=128, dtype=torch.bfloat16, **keywords):
         ({"activation": "gelu", "quant_config": config(gemm1_clamp_limit=7.0)}, "takes no limit"),
         ({"global_num_experts": 16, "expert_map": empty(12)}, "expert_map has 12"),
         ({"apply_router_weight_on_input": True, "quant_config": config(w1_bias=empty(8, 256))}, "w1_bias"),
-        ({"quant_config": config(weight_quant_dtype="mxfp4")}, "mxfp4 weights and unquantised activations"),
+        ({"quant_config": config("nvfp4")}, "nvfp4 weights and nvfp4 activations"),
+        (
+            {"quant_config": config(weight_quant_dtype="mxfp6_e3m2")},
+            "e3m2 weights and unquantised activations",
+        ),
         ({"quant_config": config(torch.int8)}, "INT8 needs a scale for each"),
         ({"quant_config": config(torch.int8, w1_zp=empty(8), **CHANNELS)}, "zero points"),
         ({"quant_config": config(FP8, block_shape=[1, 32])}, "blocks of [1, 32]"),

@@ -15,6 +15,7 @@ from cute_kernels.gemm.epilogues import rows
 from cute_kernels.matmul.context import WorkTile
 from cute_kernels.matmul.scales import load_static_output_scale
 from cute_kernels.matmul.terms import Terms, load_channel_terms, load_token_terms, output_value
+from cute_kernels.numerics.interleave import interleave_values
 from cute_kernels.numerics.quantize import block_scale, quantize_vector
 from cute_kernels.numerics.vectors import widen
 from cute_kernels.primitives import memory
@@ -42,7 +43,7 @@ class ChannelwiseEpilogue(Invariant):
         spec = self.spec = ctx.spec
         self.ctx, self.params, self.thread = ctx, ctx.params, thread
         own_columns = spec.tile_columns // spec.tile.warpgroups_per_tile
-        output = spec.quantized_output
+        output = spec.converted_output
         joint = output is not None and output.by_block and own_columns < SCALE_BLOCK
         members = 2 if joint else 1
         self.leader: Int32 | int = 0 if joint else warpgroup  # the first of those that stage together
@@ -147,10 +148,13 @@ class ChannelwiseEpilogue(Invariant):
         for token, words in zip(tokens, vectors, strict=True):
             row = first + token + own_token
             target, wanted = self._target(work, row), (row < work.rows) & (column < self.params.columns)
-            if self.spec.quantized_output:
-                self._store_codes(self.spec.quantized_output, operands, words, target, column, wanted)
+            output = self.spec.converted_output
+            if output and output.is_quantized:
+                self._store_codes(output, operands, words, target, column, wanted)
             else:
-                rows.write_vector(self.ctx, target, 2 * column, words, wanted)
+                rows.write_vector(
+                    self.ctx, target, 2 * column, interleave_values(words) if output else words, wanted
+                )
 
     def _store_codes(
         self,

@@ -45,7 +45,7 @@ class TokenwiseEpilogue(Invariant):
         self.staged_panels = spec.epilogue_sizes.panels
         self.staging = ctx.smem + spec.smem.staging + (warp_index() - 4) * (self.staged_panels * PANEL_BYTES)
         self.terms = ctx.smem + spec.smem.terms + warpgroup * spec.epilogue_sizes.terms_bytes
-        self.column_bytes = 1 if spec.quantized_output else 2
+        self.column_bytes = 1 if spec.converted_output else 2
         self.panel_columns = SLICE_BYTES // self.column_bytes
 
     def fetch(self, work: WorkTile) -> Operands:
@@ -112,9 +112,9 @@ class TokenwiseEpilogue(Invariant):
         octets = self.panel_columns // VECTOR
         for panel in panels:
             words = [self._finish(operands, acc, panel * octets + i) for i in range(octets)]
-            if self.spec.quantized_output:
+            if self.spec.converted_output:
                 for token, pairs in enumerate(zip(*words, strict=True)):
-                    self._stage_codes(self.spec.quantized_output, work, operands, panel, token, pairs)
+                    self._stage_codes(self.spec.converted_output, work, operands, panel, token, pairs)
             else:
                 for i in range(0, octets, 2):
                     target = self._staged(panel, self.lane & 15, i + (self.lane >> 4))

@@ -35,14 +35,15 @@ class _Mainloop(Invariant):
         self.orientation = orientation_of(ctx)
         self.warpgroup = warpgroup if ctx.spec.tile.warpgroups_per_tile > 1 else Int32(0)
         self.first_row = self.warpgroup * (self.orientation.a_tiles * MMA_ROWS) + (warp_index() & 3) * _STRIP
-        self.a_byte = (lane & 15) * SLICE_BYTES + 16 * ((lane >> 4) ^ (lane & 7))
+        self.a_byte = fragments.weight_byte(ctx.spec, lane)
         row, chunk, byte = fragments.input_place(ctx.spec, lane)
         self.b_byte = row * SLICE_BYTES + 16 * (chunk ^ row) + byte
 
-    def _load_a(self, a_slice: Int32, row: Int32) -> list[Vector]:
-        return list(
-            fragments.a_fragments(self.spec, lambda k: a_slice + row * SLICE_BYTES + (self.a_byte ^ k))
-        )
+    def _load_a(self, a_slice: Int32, row: Int32, groups: fragments.GroupPlace) -> list[Vector]:
+        def address_of(k: int) -> Int32:
+            return a_slice + row * self.spec.slice_bytes + (self.a_byte ^ k)
+
+        return list(fragments.a_fragments(self.ctx, fragments.mma_dtype(self.spec), address_of, groups))
 
     def _load_b(self, b_slice: Int32, row: int) -> Iterator[Vector]:
         def address_of(index: int, k: int) -> Int32:
@@ -68,24 +69,34 @@ class _Mainloop(Invariant):
             for i, place in enumerate(places[m]):
                 acc[place] = fma(partial[i], factors[n][i], acc[place]) if scaled else partial[i]
 
-    def _load_strips(self, a_slice: Int32, a_tiles: range) -> AFragments:
-        return {m: self._load_a(a_slice, self.first_row + m * MMA_ROWS) for m in a_tiles}
+    def _load_strips(
+        self, a_slice: Int32, stage: Int32, step: Int32, index: int, a_tiles: range
+    ) -> AFragments:
+        rows = {m: self.first_row + m * MMA_ROWS for m in a_tiles}
+        return {
+            m: self._load_a(a_slice, row, self.ctx.groups_of(stage, step, index, row))
+            for m, row in rows.items()
+        }
 
     @cute.jit
-    def _add_slice(self, acc: cute.Tensor, b_rows: Int32, stage: Int32, index: int, a_tiles: range) -> None:
+    def _add_slice(
+        self, acc: cute.Tensor, b_rows: Int32, stage: Int32, step: Int32, index: int, a_tiles: range
+    ) -> None:
         a_slice, b_slice = self.orientation.operand_slices(stage, index)
-        a = self._load_strips(a_slice, a_tiles)
+        a = self._load_strips(a_slice, stage, step, index, a_tiles)
         self._add_strip(acc, a, b_slice, 0, stage, index)
         for first in cutlass.range_constexpr(_STRIP, self.orientation.b_rows, _STRIP):
             if first < b_rows:
                 self._add_strip(acc, a, b_slice, first, stage, index)
 
-    def add_stage(self, acc: cute.Tensor, tokens: Int32, stage: Int32) -> None:
+    def add_stage(self, acc: cute.Tensor, tokens: Int32, stage: Int32, step: Int32) -> None:
         b_rows, a_tiles = self.orientation.live_b_rows(tokens), self.orientation.a_tiles
         # Half an SM lacks the registers for two strips of quantised weights, widened or beside their scales.
-        together = 1 if self.spec.weights.scales and self.spec.blocks_per_sm > 1 else a_tiles
+        # So does a whole one, for whole slices of 4-bit weights.
+        is_long = self.spec.weights.by_group and self.spec.slice_bytes == SLICE_BYTES
+        together = 1 if is_long or (self.spec.weights.scales and self.spec.blocks_per_sm > 1) else a_tiles
         for index, first in itertools.product(range(self.spec.slices), range(0, a_tiles, together)):
-            self._add_slice(acc, b_rows, stage, index, range(first, first + together))
+            self._add_slice(acc, b_rows, stage, step, index, range(first, first + together))
 
 
 @cute.jit
@@ -93,9 +104,9 @@ def _add_stages(
     ctx: Context, warpgroup: Int32, acc: cute.Tensor, rows: Int32, state: PipelineState, octets: int
 ) -> None:
     mainloop = _Mainloop(ctx, warpgroup, octets)
-    for _ in cutlass.range(ctx.steps, unroll=1):
+    for step in cutlass.range(ctx.steps, unroll=1):
         ctx.pipeline.consumer_wait(state)
-        mainloop.add_stage(acc, rows, state.stage)
+        mainloop.add_stage(acc, rows, state.stage, step)
         tma.fence_async_proxy()  # or TMA could refill the stage while `ldmatrix` is still reading it
         warp_arrive(ctx.pipeline.empty(state))
         state = ctx.pipeline.next(state)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.gemm.traits import CHANNELWISE, MAINLOOPS, TOKENWISE, Mainloop, Orientation
 from cute_kernels.specs.matmul import SLICE, MatmulSpec
@@ -34,12 +35,13 @@ class TiledMatmul(MatmulSpec):
 
     @property
     def scales_in_epilogue(self) -> bool:
-        return self.weights.by_channel
+        return not self.weights.by_block
 
     @property
     def promotes(self) -> bool:
         """Returns whether the tensor cores make partial accumulators, which the threads add up in fp32."""
-        return self.weights.by_block or (self.input.element == "e4m3" and self.mainloop.imprecise_fp8)
+        is_fp8 = self.weights.element == self.input.element == "e4m3"
+        return self.weights.by_block or (is_fp8 and self.mainloop.imprecise_fp8)
 
     @property
     def mmas(self) -> int:
@@ -49,11 +51,13 @@ class TiledMatmul(MatmulSpec):
         return self.tile.channels // (MMA_ROWS * self.tile.warpgroups_per_tile)
 
     @property
-    def mma_widths(self) -> range:
+    def mma_widths(self) -> tuple[int, ...]:
         """Returns each N that those WGMMAs can have. A tile with few tokens takes a narrow one."""
         if self.orientation.tokens_are_m:
-            return range(self.tile.channels // self.mmas, self.tile.channels // self.mmas + 1)
-        return range(TOKEN_STEP, self.tile.tokens + 1, TOKEN_STEP)
+            return (self.tile.channels // self.mmas,)
+        # Decoding 4-bit weights waits for the WGMMAs, so even the narrowest's time counts.
+        narrowest = [TOKEN_STEP // 2] if self.weights.by_group else []
+        return (*narrowest, *range(TOKEN_STEP, self.tile.tokens + 1, TOKEN_STEP))
 
     @property
     def tile_columns(self) -> int:
@@ -63,12 +67,17 @@ class TiledMatmul(MatmulSpec):
     @property
     def slices(self) -> int:
         """Returns the slices of the weights in a stage."""
-        return self.tile.depth // SLICE
+        return ceil_div(self.tile.depth, SLICE)
 
     @property
     def input_slices(self) -> int:
         """Returns the slices of the input in a stage."""
-        return self.slices * self.input_ratio
+        return self.tile.depth * self.input_ratio // SLICE
+
+    @property
+    def slice_bytes(self) -> int:
+        """Returns the bytes of a row in one slice of the weights. 4-bit ones may have half a slice."""
+        return 2 * min(SLICE, self.tile.depth)
 
     @property
     def token_box(self) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cute_kernels.specs import tcgen05
 from cute_kernels.specs.base import WARP, WARPGROUP, smem_budget
 from cute_kernels.specs.gemm.geometry import TiledMatmul
+from cute_kernels.specs.groups import STRIP
 from cute_kernels.specs.matmul import SLICE_BYTES
 
 PANEL_ROWS = 16  # of a tokenwise tile's output, in one warp
@@ -31,7 +32,11 @@ class EpilogueSizes(NamedTuple):
 
 
 class ScaleSizes(NamedTuple):
-    """The block scales that travel with one slice: a word for each token, then one for each eight rows."""
+    """The scales that travel with one slice.
+
+    Block scales take a word for each token, and then one for each eight rows. Group scales have a
+    `GroupLayout` for each strip.
+    """
 
     token_words: int
     slice_bytes: int
@@ -74,6 +79,8 @@ def epilogue_sizes(spec: TiledMatmul) -> EpilogueSizes:
 
 
 def scale_sizes(spec: TiledMatmul) -> ScaleSizes:
+    if spec.weights.by_group:
+        return ScaleSizes(0, spec.tile.channels // STRIP * spec.group_bytes)
     token_words = spec.tile.tokens if spec.input.by_block else 0
     return ScaleSizes(token_words, 4 * (token_words + WARP) if spec.weights.by_block else 0)
 
@@ -84,7 +91,7 @@ def smem_layout(spec: TiledMatmul, consumers: int) -> SmemLayout:
 
     def with_stages(stages: int) -> SmemLayout:
         sizes = [
-            stages * spec.slices * spec.tile.channels * SLICE_BYTES,
+            stages * spec.slices * spec.tile.channels * spec.slice_bytes,
             stages * spec.input_slices * spec.tile.tokens * SLICE_BYTES,
             consumers * epilogue.staging_bytes,
             QUEUE_SLOTS * (WORK_TILE_BYTES + BARRIER_PAIR_BYTES),

@@ -10,7 +10,7 @@ from cute_kernels.specs.gemm import memory
 from cute_kernels.specs.gemm.geometry import TiledMatmul
 from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from cute_kernels.specs.gemm.warps import WarpRoles, warp_roles
-from cute_kernels.specs.matmul import MatmulParams
+from cute_kernels.specs.matmul import SLICE, MatmulParams
 
 _FEWEST_STAGES = 2
 
@@ -70,11 +70,12 @@ class GemmSpec(TiledMatmul):
     def accesses(self, params: GemmParams, maps: Sequence[Any]) -> Accesses:
         matmul, scheduler = params
         writes = [matmul.out]
-        if self.quantized_output and self.quantized_output.by_block:
+        if self.converted_output and self.converted_output.by_block:
             writes.append(matmul.out_scales)
         if not self.early_weights:
             return Accesses(writes, releases_after_wait=True)
-        return Accesses(writes, [matmul.order.offsets, scheduler.counter, maps[0], matmul.weight_scales.base])
+        weights = [maps[0], matmul.weight_scales.base, matmul.zero_points.base]
+        return Accesses(writes, [matmul.order.offsets, scheduler.counter, *weights])
 
     def refusal(self, arch: str) -> str | None:
         """Returns why this GEMM cannot run on the architecture, or None if it can."""
@@ -83,10 +84,12 @@ class GemmSpec(TiledMatmul):
             return f"{arch[:-1]} has only the mainloops {' and '.join(map(repr, ARCHITECTURES[arch]))}"
         if self.input.element == "int8" and arch in self.mainloop.lacks_int8_on:
             return f"on {arch[:-1]}, {name} has no INT8"
-        if self.weight_only and not self.mainloop.converts_weights:
-            return f"{name} cannot convert the weights, as input_quant='none' needs"
-        if self.weight_only and self.orientation.tokens_are_m:
-            return "a tokenwise tile cannot convert the weights, as input_quant='none' needs"
+        if self.converts_weights and not self.mainloop.converts_weights:
+            return f"{name} cannot convert the weights, as 4-bit and weight-only experts need"
+        if self.converts_weights and self.orientation.tokens_are_m:
+            return "a tokenwise tile cannot convert the weights, as 4-bit and weight-only experts need"
+        if self.tile.depth < SLICE and not self.weights.by_group:
+            return f"depth={self.tile.depth} is only for 4-bit weights"
         if self.promotes and not self.fits_partial_accs(1, self.tile.tokens):
             return "it leaves no registers for the partial accumulators that FP8 needs"
         if self.smem.stages < _FEWEST_STAGES:

@@ -8,7 +8,7 @@ from cute_kernels.specs.tile import MMA_ROWS, TOKEN_STEP
 class Mainloop(NamedTuple):
     in_tensor_memory: bool = False  # one more warp issues the MMAs, and the consumers fetch their results
     imprecise_fp8: bool = False  # its FP8 accumulators keep about 14 bits, and so need promotion to fp32
-    converts_weights: bool = False  # weights pass through registers, where their type can change
+    converts_weights: bool = False  # weights can pass through registers, where their type can change
     lacks_int8_on: tuple[str, ...] = ()
 
 
@@ -18,11 +18,11 @@ class Orientation(NamedTuple):
 
 
 MAINLOOPS = {
-    "wgmma": Mainloop(imprecise_fp8=True),
+    "wgmma": Mainloop(imprecise_fp8=True, converts_weights=True),
     "mma": Mainloop(converts_weights=True),
     "tcgen05": Mainloop(in_tensor_memory=True, lacks_int8_on=("sm_103a",)),
 }
-# The supported architectures, each with its mainloops. The first that suits a format is its default.
+# The supported architectures, each with its mainloops. The first is the default.
 ARCHITECTURES = {
     "sm_90a": ("wgmma", "mma"),
     "sm_100a": ("mma", "tcgen05"),

@@ -9,7 +9,7 @@ GATHER_WARPS = 3
 _WARPGROUP_WARPS = WARPGROUP // WARP
 _REGISTER_STEP = 8  # `setmaxnreg` takes multiples of this
 _CONSUMER_REGISTERS = 224
-_PROMOTING_REGISTERS = 232  # for WGMMA's partial accumulators, if the producers can spare them
+_HUNGRY_REGISTERS = 232  # for WGMMA's partial accumulators or fragments, if the producers can spare them
 _MOST_LEAN_GATHER = 80  # tokens whose addresses the gather can hold in what that leaves it
 
 
@@ -34,7 +34,7 @@ class WarpRoles(NamedTuple):
 
 def _producer_arrivals(spec: TiledMatmul) -> int:
     """Returns the sum of one arrival for a warp's TMA or plain stores, and one for a thread's `cp.async`."""
-    weights = 1 + WARP if spec.weights.by_block else 1
+    weights = 1 + WARP if spec.weights.by_block or spec.weights.by_group else 1
     if spec.gather:
         return weights + GATHER_WARPS * (WARP + 1 if spec.input.by_block else WARP)
     return weights + (1 + WARP if spec.input.by_block else 1)
@@ -47,8 +47,8 @@ def _registers(spec: TiledMatmul, threads: int) -> Registers | None:
     if spec.mainloop.in_tensor_memory:
         return Registers(initial, consumer=208, producer=72, issuer=24)
     is_lean = not spec.gather or spec.tile.tokens <= _MOST_LEAN_GATHER
-    is_hungry = spec.promotes and spec.mainloop.imprecise_fp8
-    consumer = _PROMOTING_REGISTERS if is_hungry and is_lean else _CONSUMER_REGISTERS
+    is_hungry = (spec.promotes or spec.converts_weights) and spec.tile.mainloop == "wgmma"
+    consumer = _HUNGRY_REGISTERS if is_hungry and is_lean else _CONSUMER_REGISTERS
     return Registers(initial, consumer, producer=threads // WARPGROUP * initial - 2 * consumer)
 
 

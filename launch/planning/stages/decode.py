@@ -19,7 +19,7 @@ from launch.arguments.checks import INT32_LIMIT
 from launch.arguments.operands import dtype_name
 from launch.planning.matmul import Order, matmul_params
 from launch.planning.plan import Launch, Plan, Ref, named
-from launch.planning.rows import QuantizedRows, Rows, scratch_rows
+from launch.planning.rows import ConvertedRows, Rows, scratch_rows
 from launch.planning.stages.prepare import ChoiceSource
 from launch.planning.stages.quantize import scratch_input
 from launch.problem.gpu import Gpu
@@ -52,14 +52,15 @@ class DecodeExperts:
         self, plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: DecodeSchedule, choices: ChoiceSource
     ) -> None:
         self._plan, self._problem, self._schedule, self._choices = plan, problem, schedule, choices
+        self._dtype = dtype_name(problem.x.dtype)
         self._teams = max(1, schedule.teams)
         self._blocks = gpu.sms // self._teams  # in a team
         self._hints = plan.scratch("hints", HINTS * HINT_BYTES)
 
-    def add_gemm1(self, x: Rows | QuantizedRows) -> Rows | QuantizedRows:
+    def add_gemm1(self, x: Rows | ConvertedRows) -> Rows | ConvertedRows:
         """Returns h as GEMM2 reads it."""
         w13, w2, rows = self._problem.weights.w13, self._problem.weights.w2, self._problem.rows
-        output = w2.input_format if self._schedule.quantizes_h else None
+        output = w2.converted_input(self._dtype) if self._schedule.converts_h else None
         h = (
             scratch_input(self._plan, w2, rows)
             if output
@@ -72,24 +73,24 @@ class DecodeExperts:
             h,
             slices=self._schedule.gemm1_slices,
             gather=True,
-            quantized_output=output,
+            converted_output=output,
         )
         self._plan.add(Launch(spec, self._blocks, params, teams=self._teams))
         return h
 
-    def add_gemm2_and_sum(self, h: Rows | QuantizedRows, shared: Rows | None, out: Rows) -> None:
+    def add_gemm2_and_sum(self, h: Rows | ConvertedRows, shared: Rows | None, out: Rows) -> None:
         hidden = self._problem.weights.hidden
         smem_pitch = row_pitch_in_block(hidden, self._blocks) if self._schedule.rows_in_smem else 0
         shared_base, shared_pitch = shared or (0, 0)
         combine = CombineParams(0, smem_pitch, shared_base, shared_pitch, *out)
         self._add_gemm2(h, combine, shared=shared is not None)
 
-    def add_gemm2(self, h: Rows | QuantizedRows) -> tuple[Rows, Ref]:
+    def add_gemm2(self, h: Rows | ConvertedRows) -> tuple[Rows, Ref]:
         """Returns the weighted rows and each slot's row, for the next launch to sum."""
         row_of_slot = self._plan.scratch("row_of_slot", 4 * self._problem.rows)
         return self._add_gemm2(h, CombineParams(row_of_slot), combines=False), row_of_slot
 
-    def _add_gemm2(self, h: Rows | QuantizedRows, combine: CombineParams, **fields: Any) -> Rows:
+    def _add_gemm2(self, h: Rows | ConvertedRows, combine: CombineParams, **fields: Any) -> Rows:
         w2 = self._problem.weights.w2
         rows = scratch_rows(self._plan, "rows", self._problem.rows, w2.columns)
         spec, params = self._describe(
@@ -102,17 +103,17 @@ class DecodeExperts:
         self,
         kind: Any,
         matrix: Matrix,
-        x: Rows | QuantizedRows,
-        out: Rows | QuantizedRows,
+        x: Rows | ConvertedRows,
+        out: Rows | ConvertedRows,
         **fields: Any,
     ) -> tuple[KernelSpec, DecodeParams]:
         spec, window = _spec_and_window(
             kind,
             matrix,
-            dtype_name(self._problem.x.dtype),
+            self._dtype,
             choices=self._choices.spec,
             single_token=self._schedule.teams > 0,
-            quantizes_input=matrix.input_format if isinstance(x, Rows) else None,
+            converts_input=matrix.converted_input(self._dtype) if isinstance(x, Rows) else None,
             **fields,
         )
         matmul = matmul_params(matrix, Order(self._problem.rows), x, out)

@@ -16,7 +16,7 @@ from cute_kernels.specs.routing import (
 from launch.arguments.operands import dtype_name, dtype_name_of
 from launch.planning.matmul import Order
 from launch.planning.plan import Launch, Plan, Ref, address_of, named
-from launch.planning.rows import QuantizedRows, Rows
+from launch.planning.rows import ConvertedRows, Rows
 from launch.planning.stages.quantize import Quantization, quantization, scratch_input
 from launch.problem.gpu import Gpu
 from launch.problem.layer import LayerProblem
@@ -111,8 +111,8 @@ def add_sort(
 
 
 def add_sort_and_quantize(
-    plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: TiledSchedule, x: Rows | QuantizedRows
-) -> tuple[Order, Rows | QuantizedRows]:
+    plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: TiledSchedule, x: Rows | ConvertedRows
+) -> tuple[Order, Rows | ConvertedRows]:
     """Prepares a layer for the tiled GEMMs. Returns the rows' order, and x as GEMM1 reads it."""
     w13, tokens, rows, dtype = problem.weights.w13, problem.tokens, problem.rows, dtype_name(problem.x.dtype)
     order = Order(
@@ -123,7 +123,7 @@ def add_sort_and_quantize(
         plan.scratch("row_of_slot", 4 * rows),
         plan.scratch("counters", 4 * COUNTERS),
     )
-    if w13.input_format is None or isinstance(x, QuantizedRows):
+    if w13.input_format is None or isinstance(x, ConvertedRows):
         add_sort(plan, problem, schedule.sort, order)
         return order, x
     if schedule.presorts_input:

@@ -1,4 +1,4 @@
-"""Plans the quantisation of a matrix's input. The prepare stage does that to x, and the experts' to h."""
+"""Plans quantising or interleaving a matrix's input: x in the prepare stage, and h in the experts'."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from cute_kernels.specs.base import WARP, ceil_div
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.matmul import InputScaleParams
 from cute_kernels.specs.quantize import CHUNK, QuantizeParams, QuantizeSpec
-from launch.planning.plan import Launch, Plan, Ref, named
-from launch.planning.rows import QuantizedRows, Rows
+from launch.planning.plan import Launch, Plan, Ref, address_of
+from launch.planning.rows import ConvertedRows, Rows
 from launch.problem.gpu import Gpu
 from launch.problem.weights import Matrix
 
@@ -25,23 +25,23 @@ class Quantization(NamedTuple):
         return Launch(self.spec, ceil_div(WARP * self.warps, self.spec.threads), self.params)
 
 
-def _target_format(matrix: Matrix) -> ActivationFormat:
-    assert matrix.input_format is not None
-    return matrix.input_format
+def _target_format(matrix: Matrix, dtype: str = "bfloat16") -> ActivationFormat:
+    target = matrix.converted_input(dtype)
+    assert target is not None
+    return target
 
 
-def scratch_input(plan: Plan, matrix: Matrix, rows: int, gathered: bool = False) -> QuantizedRows:
-    """Reserves so many rows of the matrix's quantised input."""
-    name = f"input of {matrix.data.name}"
-    codes = plan.scratch(name, rows * matrix.depth)
-    if matrix.input_scale:
-        return QuantizedRows(codes, matrix.depth, InputScaleParams(named(matrix.input_scale.name)))
-    blocks = _target_format(matrix).scales_in_row(matrix.depth)
+def scratch_input(plan: Plan, matrix: Matrix, rows: int, gathered: bool = False) -> ConvertedRows:
+    """Reserves so many rows of the matrix's converted input."""
+    name, target = f"input of {matrix.data.name}", _target_format(matrix)
+    pitch = matrix.depth * target.bits // 8
+    codes = plan.scratch(name, rows * pitch)
+    if not target.has_dynamic_scales:
+        return ConvertedRows(codes, pitch, InputScaleParams(address_of(matrix.input_scale)))
+    blocks = target.scales_in_row(matrix.depth)
     # A gather reads one token's scales together, and a sorted tile one block's.
     strides = (blocks, 1) if gathered else (1, rows)
-    return QuantizedRows(
-        codes, matrix.depth, InputScaleParams(plan.scratch(name, 4 * rows * blocks), *strides)
-    )
+    return ConvertedRows(codes, pitch, InputScaleParams(plan.scratch(name, 4 * rows * blocks), *strides))
 
 
 def quantization(
@@ -49,7 +49,7 @@ def quantization(
     matrix: Matrix,
     dtype: str,
     source: Rows,
-    target: QuantizedRows,
+    target: ConvertedRows,
     rows: int,
     *,
     live_rows: Ref | int = 0,
@@ -57,7 +57,7 @@ def quantization(
     row_of_slot: Ref | int = 0,
 ) -> Quantization:
     """Returns the work of quantising so many rows. The keywords are those of the kernel."""
-    spec, parts = QuantizeSpec(dtype, _target_format(matrix), copies), ceil_div(matrix.depth, CHUNK)
+    spec, parts = QuantizeSpec(dtype, _target_format(matrix, dtype), copies), ceil_div(matrix.depth, CHUNK)
     if spec.target.scope == "token":  # each part reads the whole row
         parts = max(1, min(parts, gpu.sms * _SM_WARPS // max(1, rows)))
     params = QuantizeParams(

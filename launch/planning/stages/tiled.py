@@ -8,9 +8,10 @@ from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.memory import PANEL_ROWS
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, SchedulerParams
 from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
+from cute_kernels.specs.tile import Tile
 from launch.planning.matmul import Order, Slab, matmul_params
 from launch.planning.plan import BoxLayout, Launch, Plan, Ref, TensorMap, named
-from launch.planning.rows import QuantizedRows, Rows, scratch_rows
+from launch.planning.rows import ConvertedRows, Rows, scratch_rows
 from launch.planning.stages.quantize import quantization, scratch_input
 from launch.problem.gpu import Gpu
 from launch.problem.weights import Matrix, Weights
@@ -24,7 +25,7 @@ class _Variant(NamedTuple):
     """The fields of a `GemmSpec` that depend on its place in the call."""
 
     gather: bool = False
-    quantized_output: ActivationFormat | None = None
+    converted_output: ActivationFormat | None = None
     scatter: bool = False
     atomic: bool = False
     early_weights: bool = False
@@ -42,20 +43,21 @@ def _spec(matrix: Matrix, dtype: str, weighted: bool, schedule: GemmSchedule, va
 
 
 @functools.lru_cache(maxsize=4096)
-def _weight_map(matrix: Matrix, slab: Slab, channels: int, fetches_slice_pairs: bool) -> TensorMap:
-    """Returns the map whose boxes are a slice of so many weight rows, among those of the slab's columns."""
+def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetches_slice_pairs: bool) -> TensorMap:
+    """Returns the map whose boxes are a slice of a tile's weight rows, among those of the slab's columns."""
     data, fetched = matrix.data, SLICE_BYTES * (2 if fetches_slice_pairs else 1)
+    words, channels = min(SLICE, tile.depth), tile.channels
     row = data.dtype.itemsize * data.strides[1]
     rows = slab.columns * (2 if matrix.pairs else 1)
     expert = data.dtype.itemsize * data.strides[0] if matrix.experts > 1 else rows * row
     if matrix.pairs is None:
         layout = BoxLayout(
-            (matrix.row_words, rows, matrix.experts), (row, expert), (SLICE, channels, 1), fetched
+            (matrix.row_words, rows, matrix.experts), (row, expert), (words, channels, 1), fetched
         )
         return TensorMap(named(data.name).plus(slab.first * row), layout)
     column, pair = (step * row for step in matrix.pairs)
     sizes = (matrix.row_words, _PAIR_ROWS, 2, rows // (2 * _PAIR_ROWS), matrix.experts)
-    box = (SLICE, _PAIR_ROWS, 2, channels // (2 * _PAIR_ROWS), 1)
+    box = (words, _PAIR_ROWS, 2, channels // (2 * _PAIR_ROWS), 1)
     layout = BoxLayout(sizes, (column, pair, _PAIR_ROWS * column, expert), box, fetched)
     return TensorMap(named(data.name).plus(slab.first * column), layout)
 
@@ -69,26 +71,26 @@ class TiledExperts(NamedTuple):
     dtype: str  # the call's 16-bit type
 
     def add_h(
-        self, weights: Weights, schedule: TiledSchedule, x: Rows | QuantizedRows
-    ) -> Rows | QuantizedRows:
+        self, weights: Weights, schedule: TiledSchedule, x: Rows | ConvertedRows
+    ) -> Rows | ConvertedRows:
         """Adds a layer's GEMM1, and returns h as GEMM2 reads it."""
         w13, w2, gather = weights.w13, weights.w2, not schedule.presorts_input
-        if schedule.gemm1.quantizes_output:
+        if schedule.gemm1.converts_output:
             codes = scratch_input(self.plan, w2, self.order.rows)
-            self._add(w13, schedule.gemm1, _Variant(gather, w2.input_format), x, codes)
+            self._add(w13, schedule.gemm1, _Variant(gather, w2.converted_input(self.dtype)), x, codes)
             return codes
         h = scratch_rows(self.plan, "h", self.order.rows, w13.columns)
         self.add_gemm1(w13, schedule.gemm1, x, h, gather)
         return self.quantized_h(w2, h)
 
     def add_gemm1(
-        self, w13: Matrix, schedule: GemmSchedule, x: Rows | QuantizedRows, h: Rows, gather: bool
+        self, w13: Matrix, schedule: GemmSchedule, x: Rows | ConvertedRows, h: Rows, gather: bool
     ) -> None:
         self._add(w13, schedule, _Variant(gather), x, h)
 
-    def quantized_h(self, w2: Matrix, h: Rows | QuantizedRows) -> Rows | QuantizedRows:
-        """Returns h as GEMM2 reads it, after a launch that quantises it if there is need."""
-        if w2.input_format is None or isinstance(h, QuantizedRows):
+    def quantized_h(self, w2: Matrix, h: Rows | ConvertedRows) -> Rows | ConvertedRows:
+        """Returns h as GEMM2 reads it, after a launch that converts it if there is need."""
+        if w2.input_format is None or isinstance(h, ConvertedRows):
             return h
         assert isinstance(self.order.offsets, Ref)
         codes, served = scratch_input(self.plan, w2, self.order.rows), self.order.offsets.plus(4 * w2.experts)
@@ -102,7 +104,7 @@ class TiledExperts(NamedTuple):
         w2: Matrix,
         schedule: GemmSchedule,
         combine: CombineSchedule,
-        h: Rows | QuantizedRows,
+        h: Rows | ConvertedRows,
         out: Rows,
         slab: Slab | None = None,
     ) -> None:
@@ -117,8 +119,8 @@ class TiledExperts(NamedTuple):
         matrix: Matrix,
         schedule: GemmSchedule,
         variant: _Variant,
-        x: Rows | QuantizedRows,
-        out: Rows | QuantizedRows,
+        x: Rows | ConvertedRows,
+        out: Rows | ConvertedRows,
         slab: Slab | None = None,
         atomic_columns: int = 0,
     ) -> None:
@@ -133,7 +135,7 @@ class TiledExperts(NamedTuple):
         )
 
         # The weights' map stands in for those that the kernel does not use.
-        maps = [_weight_map(matrix, slab, tile.channels, schedule.fetches_slice_pairs)] * 3
+        maps = [_weight_map(matrix, slab, tile, schedule.fetches_slice_pairs)] * 3
         if not spec.gather:
             sizes = (matrix.row_words * spec.input_ratio, order.rows)
             maps[1] = TensorMap(x.base, BoxLayout(sizes, (x.pitch,), (SLICE, spec.token_box)))
