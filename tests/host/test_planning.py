@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cute_kernels.specs.base import flatten, smem_budget
-from cute_kernels.specs.decode import HINT_BYTES, HINTS, LONGEST_ROW, DecodeSpec, fast_divisor
+from cute_kernels.specs.decode import HINT_BYTES, HINTS, DecodeSpec, fast_divisor
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.routing import COUNTERS, SortSpec
 from launch import workspace_size
@@ -110,6 +110,8 @@ def test_a_workspace_serves_every_smaller_call(model, tokens, spare, routed, det
 def test_scratch_is_little_more_than_h_and_the_experts_rows(name, tokens):
     model = PRESETS[name]
     needed = 2 * tokens * model.top_k * (model.intermediate + model.hidden)
+    if model.quant:  # 4-bit weights take a reordered copy of x
+        needed += 2 * tokens * model.hidden
     size = workspace_size(tokens, model.make_experts("meta"), model.top_k)
     assert size < 1.03 * needed + HINTS * HINT_BYTES
     assert needed < size or stored_slab_columns(model.shape, tokens) < model.hidden
@@ -141,12 +143,13 @@ def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
     decode = tactic(16, decode=True)
     assert [len(layer_plan(tokens, choice=decode).launches) for tokens in [1, 128, 129]] == [2, 2, 5]
     for quant, input_quant, longest in [
-        (None, "auto", LONGEST_ROW // 2),
-        ("fp8_block", "auto", LONGEST_ROW),
-        ("fp8_block", "none", LONGEST_ROW // 2),
+        (None, "auto", 15872),
+        ("fp8_block", "auto", 31744),
+        ("fp8_block", "none", 15872),
+        ("mxfp4", "auto", 8192),
     ]:
         model = dataclasses.replace(MODEL, quant=quant, input_quant=input_quant)
-        fits, beyond = (dataclasses.replace(model, hidden=longest + more) for more in (0, 16))
+        fits, beyond = (dataclasses.replace(model, hidden=longest + more) for more in (0, 32))
         assert layer_plan(7, fits, choice=decode).launches[0].params.window.rows == 1
         assert len(layer_plan(2, beyond, choice=decode).launches) >= 4
 
