@@ -105,5 +105,6 @@ def assert_accurate(actual, exact):
 
 def check_layer(x, ids, weights, experts, tactic=SMALL, **options):
     actual = run_poisoned(x, ids, weights, experts, tactic=tactic, **options)
-    assert_accurate(actual, reference.fused_experts(x.double(), ids, weights, experts, **options))
+    if not DRY:
+        assert_accurate(actual, reference.fused_experts(x.double(), ids, weights, experts, **options))
     return actual

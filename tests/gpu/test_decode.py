@@ -51,9 +51,10 @@ def check_quantized(x, ids, weights, experts):
     ],
 )
 def test_odd_sizes(count, top_k, hidden, inter):
-    experts = make_experts(count, hidden, inter)
-    for tokens in [1, 2, 6, 32 // top_k + 1, 256 // top_k]:
-        check_layer(*make_inputs(tokens, experts, top_k), experts, DECODE)
+    with torch.device(support.roomy_device()):
+        experts = make_experts(count, hidden, inter)
+        for tokens in [1, 2, 6, 32 // top_k + 1, 256 // top_k]:
+            check_layer(*make_inputs(tokens, experts, top_k), experts, DECODE)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +123,9 @@ def test_every_format_with_outliers(variant):
     ids=str,
 )
 def test_formats_with_other_options(variant, options):
-    experts = quantized_experts(variant, 3, **options)
-    check_quantized(*uneven_inputs(109, experts, dtype=options.get("dtype", torch.bfloat16)), experts)
+    with torch.device(support.roomy_device()):
+        experts = quantized_experts(variant, 3, **options)
+        check_quantized(*uneven_inputs(109, experts, dtype=options.get("dtype", torch.bfloat16)), experts)
 
 
 @pytest.mark.parametrize("variant", ["fp8_block", "int8_channel"])

@@ -9,7 +9,7 @@ import launch
 from launch import Experts, Tactic
 from launch.tuning.space import PORTABLE_FP8_TILES, WEIGHT_ONLY_BLOCK_TILES, WEIGHT_ONLY_TILES
 from tests.gpu.formats import WEIGHT_ONLY, quantized_experts, uneven_inputs
-from tests.gpu.support import DECODE, HALVES, SMALL, assert_same, both, check_layer
+from tests.gpu.support import DECODE, HALVES, SMALL, assert_same, both, check_layer, roomy_device
 from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_quantized import check_steps
 
@@ -65,9 +65,10 @@ def test_layouts_with_skipped_tokens(options, variant):
 
 @pytest.mark.parametrize(("hidden", "inter"), [(16, 16), (144, 96), (7168, 7184), (15872, 48)])
 def test_odd_sizes_and_the_longest_rows(hidden, inter):
-    experts = quantized_experts("fp8_block weight_only", 3, hidden, inter)
-    for tokens, tactic in [(1, DECODE), (3, DECODE), (20, DECODE), (3, SMALL), (130, WIDE)]:
-        check_layer(*uneven_inputs(tokens, experts), experts, tactic)
+    with torch.device(roomy_device()):
+        experts = quantized_experts("fp8_block weight_only", 3, hidden, inter)
+        for tokens, tactic in [(1, DECODE), (3, DECODE), (20, DECODE), (3, SMALL), (130, WIDE)]:
+            check_layer(*uneven_inputs(tokens, experts), experts, tactic)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
