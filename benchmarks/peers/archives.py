@@ -12,6 +12,9 @@ from pathlib import Path
 FOLDER = Path(__file__).resolve().parents[2] / ".peers"
 CACHE = Path.home() / ".cache" / "moe-peers"
 VLLM, FLASHINFER = "vllm==0.35.0", "flashinfer-python==0.7.7"
+HUMMING, VLLM_FOR_FOUR_BIT = "humming-kernels==0.1.21.post1", "vllm==0.36.0"
+FOUR_BIT = "four_bit"  # the archive of those two
+MOE_LIBRARY = "_moe_C_stable_libtorch.abi3.so"
 
 
 def download(requirement: str) -> Path:

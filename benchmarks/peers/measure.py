@@ -17,13 +17,14 @@ import triton
 import typer
 
 from benchmarks.peers import contenders, timing, workload
-from benchmarks.peers.workload import SHAPES
+from benchmarks.peers.workload import FORMATS
 from launch.arguments.checks import expect_choice
 from launch.profiling.cli import parse_counts
 
 _TIMEOUT = 600  # seconds for a process
 _LONG = 4096  # tokens from which the GPU is at its power cap
 _SHORT_WINDOW = 0.04
+_SHAPES = list(dict.fromkeys(shape for form in FORMATS.values() for shape in form.shapes))
 
 
 def _run_forked(tasks: Sequence[Callable[[], None]], jobs: int) -> bool:
@@ -52,24 +53,26 @@ def _save(out: Path, row: dict[str, Any]) -> None:
 
 def _warm(form: str, shape: str, name: str, counts: list[int], skewed: bool) -> None:
     """Fills the JIT caches on disk. A failure here shows again when the case is timed."""
-    prepare, weights = contenders.load(form, name), workload.make_weights(SHAPES[shape], form)
+    sizes = FORMATS[form].shapes[shape]
+    prepare, weights = contenders.load(form, name), workload.make_weights(sizes, form)
     for tokens in counts:
-        for batch in workload.make_batches(SHAPES[shape], tokens, skewed):
+        for batch in workload.make_batches(sizes, tokens, skewed):
             prepare(batch, weights)()
         torch.cuda.empty_cache()  # the other processes need the memory
 
 
 def _describe(out: Path, form: str) -> None:
     setting = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
-    _save(out, {"format": form, **setting, **timing.ceilings(form)._asdict()})
+    _save(out, {"format": form, **setting, **timing.ceilings(FORMATS[form].multiplies_fp8)._asdict()})
 
 
 def _time(
     out: Path, form: str, shape: str, names: list[str], counts: list[int], skewed: bool, window: float
 ) -> None:
-    weights = workload.make_weights(SHAPES[shape], form)
+    sizes = FORMATS[form].shapes[shape]
+    weights = workload.make_weights(sizes, form)
     for tokens in counts:
-        batches, captured = workload.make_batches(SHAPES[shape], tokens, skewed), {}
+        batches, captured = workload.make_batches(sizes, tokens, skewed), {}
         torch.cuda.empty_cache()  # the last graphs' pools
         case = {"format": form, "shape": shape, "tokens": tokens, "skewed": skewed}
         for name in names:
@@ -83,7 +86,7 @@ def _time(
         for (name, (_, _, outputs)), windows in zip(captured.items(), times, strict=True):
             error = float((outputs[-1].float() - expected).norm() / expected.norm())
             result = {"contender": name, "us": statistics.mean(windows), "windows": windows, "error": error}
-            if not (error < workload.TOLERANCE[form] and torch.stack(outputs).isfinite().all()):
+            if not (error < FORMATS[form].tolerance and torch.stack(outputs).isfinite().all()):
                 result["failure"] = "wrong result"
             _save(out, case | result)
 
@@ -91,7 +94,9 @@ def _time(
 def main(
     out: Path,
     formats: str = ",".join(contenders.CONTENDERS),
-    shapes: str = ",".join(SHAPES),
+    shapes: Annotated[str, typer.Option(help="Each is timed in the formats that have it.")] = ",".join(
+        _SHAPES
+    ),
     tokens: str = ",".join(map(str, workload.TOKENS)),
     without: Annotated[str, typer.Option(help="Contenders to leave out, as vllm/default,deepgemm.")] = "",
     skewed: Annotated[bool, typer.Option(help="Load the experts as trained models do.")] = False,
@@ -104,15 +109,18 @@ def main(
     layers = []
     for form, shape in itertools.product(formats.split(","), shapes.split(",")):
         expect_choice("--formats", form, contenders.CONTENDERS)
-        expect_choice("--shapes", shape, SHAPES)
-        names = [name for name in contenders.CONTENDERS[form] if contenders.serves(name, SHAPES[shape])]
-        layers.append((form, shape, [name for name in names if name not in left_out]))
+        expect_choice("--shapes", shape, _SHAPES)
+        if sizes := FORMATS[form].shapes.get(shape):
+            names = [name for name in contenders.CONTENDERS[form] if contenders.serves(name, sizes)]
+            layers.append((form, shape, [name for name in names if name not in left_out]))
+    if not layers:
+        raise typer.BadParameter(f"none of the formats {formats} has any of the shapes {shapes}")
     out.touch(exist_ok=False)
 
     # This process must never touch CUDA: it forks the workers.
     warm = [functools.partial(_warm, f, s, name, counts, skewed) for f, s, names in layers for name in names]
     _run_forked(warm[::-1] if jobs else [], jobs)  # the slowest to compile are listed last
-    tasks = [functools.partial(_describe, out, form) for form in formats.split(",")]
+    tasks = [functools.partial(_describe, out, form) for form in dict.fromkeys(form for form, _, _ in layers)]
     tasks += [functools.partial(_time, out, *layer, counts, skewed, window) for layer in layers]
     if not _run_forked(tasks, 1) or '"failure"' in out.read_text():
         raise SystemExit("Some cases failed.")

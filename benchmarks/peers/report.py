@@ -21,8 +21,15 @@ _TITLES = {
     "vllm": "vLLM",
     "deepgemm": "DeepGEMM",
     "triton_kernels": "triton_kernels",
+    "humming": "Humming",
+    "marlin": "Marlin",
 }
-_GROUPS = {"One token": range(1, 2), "Up to 64": range(1, 65), "From 512": range(512, 2**31)}
+_GROUPS = {
+    "One token": range(1, 2),
+    "From 2 to 64": range(2, 65),
+    "Up to 64": range(1, 65),
+    "From 512": range(512, 2**31),
+}
 
 
 class Case(NamedTuple):

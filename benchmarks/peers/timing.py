@@ -63,7 +63,7 @@ def alternate(contenders: Sequence[Captured], seconds: float) -> list[list[float
     return times
 
 
-def ceilings(form: str) -> Ceilings:
+def ceilings(fp8: bool) -> Ceilings:
     """Returns the best rates of a streaming read of 4 GiB and of a sustained cuBLAS product."""
     words, sums = torch.randn(2**30, device="cuda"), torch.empty(2**20, device="cuda")
 
@@ -78,7 +78,7 @@ def ceilings(form: str) -> Ceilings:
     size, one = 8192, torch.ones((), device="cuda")
     a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device="cuda")
     products: list[Call] = [functools.partial(torch.mm, a, b.T)]
-    if form == "fp8":
+    if fp8:
         operands = (a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T, one, one)
         product = functools.partial(torch._scaled_mm, *operands, out_dtype=torch.bfloat16)
         products = [functools.partial(product, use_fast_accum=fast) for fast in (False, True)]

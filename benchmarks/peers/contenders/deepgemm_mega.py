@@ -25,19 +25,19 @@ def _mega_buffer(*sizes: int) -> Any:
 
 @functools.cache
 def _mega_prepare() -> Any:
-    return wheel.functions(
-        "prepare_megamoe.py",
+    return wheel.definitions(
+        "fused_moe/prepare_megamoe.py",
         "_quantize_fp8_groups _pack_bytes _shared_sf_row _store_topk _eplb_kernel_args "
         "_prepare_megamoe_inputs_kernel prepare_megamoe_inputs",
         _resolve_hidden_quant=lambda *_: (128, False),  # Hopper: one fp32 scale per 128 values.
         kMxfp8Dynamic=object(),
         QuantKey=object,
         EplbLayerState=object,
-    )["prepare_megamoe_inputs"]
+    ).prepare_megamoe_inputs
 
 
 def prepare(batch: Batch, weights: Weights) -> Call:
-    (x, topk_ids, topk_weights), (w13, w2, w13_scale, w2_scale) = batch, weights
+    (x, topk_ids, topk_weights), (w13, w2, w13_scale, w2_scale) = batch, weights[:4]
     dg, stage, (tokens, top_k) = wheel.module("deep_gemm"), _mega_prepare(), topk_ids.shape
     buffer = _mega_buffer(len(w2), tokens, top_k, x.shape[1], w13.shape[1] // 2)
     staged = [t[:tokens] for t in (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)]

@@ -7,5 +7,4 @@ from launch import Experts, fused_experts
 
 
 def prepare(batch: Batch, weights: Weights, deterministic: bool = True) -> Call:
-    experts = Experts(**weights._asdict(), quant="fp8_block" if weights.fp8 else None)
-    return partial(fused_experts, *batch, experts, deterministic=deterministic)
+    return partial(fused_experts, *batch, Experts(**weights._asdict()), deterministic=deterministic)

@@ -22,20 +22,21 @@ def _vllm() -> SimpleNamespace:
         is_device_capability=lambda cc: cc == 90,
         is_device_capability_family=lambda cc: cc == 90,
     )
-    utils = wheel.functions("utils.py", "enable_swap_ab", functools=functools, current_platform=hopper)
-    scope = wheel.functions(
-        "fused_moe.py",
+    utils = wheel.definitions(
+        "fused_moe/utils.py", "enable_swap_ab", functools=functools, current_platform=hopper
+    )
+    return wheel.definitions(
+        "fused_moe/fused_moe.py",
         "write_zeros_to_output fused_moe_kernel invoke_fused_moe_triton_kernel "
         "get_default_config _prepare_expert_assignment",
         envs=SimpleNamespace(VLLM_BATCH_INVARIANT=False),
         current_platform=hopper,
-        enable_swap_ab=utils["enable_swap_ab"],
+        enable_swap_ab=utils.enable_swap_ab,
         resolve_moe_use_td=lambda: False,  # Its default on NVIDIA.
         warn_if_moe_use_td_ineffective=lambda *_, **__: None,
         set_triton_allocator=lambda _: None,  # Its descriptors are built on the host.
         moe_align_block_size=_align_block_size,
     )
-    return SimpleNamespace(**scope)
 
 
 def _align_block_size(ids: Tensor, block: int, experts: int, *_: Any, **__: Any) -> tuple[Tensor, ...]:
@@ -59,7 +60,7 @@ def prepare(batch: Batch, weights: Weights, tuned: bool = True) -> Call:
 
     That applies to one of our shapes, with an H200 config, at 769 to 3584 tokens only.
     """
-    (x, topk_ids, topk_weights), (w13, w2, w13_scale, w2_scale) = batch, weights
+    (x, topk_ids, topk_weights), (w13, w2, w13_scale, w2_scale) = batch, weights[:4]
     v, fp8 = _vllm(), weights.fp8
     (experts, hidden, inter), (tokens, top_k) = w2.shape, topk_ids.shape
     dtype, block = ("fp8_w8a8", [128, 128]) if fp8 else (None, None)
@@ -81,6 +82,6 @@ def prepare(batch: Batch, weights: Weights, tuned: bool = True) -> Call:
     def call() -> Tensor:
         h = gemm(*(glue.dispatch(x, None, fp8) if fp8 else (x, None)), w13, w13_scale, False)
         y = gemm(*glue.swiglu(h, None, fp8), w2, w2_scale, True)
-        return y if top_k == 1 else glue.combine(y, None, topk_weights)
+        return y if top_k == 1 else glue.combine(y, None, topk_weights, is_weighted=True)
 
     return call

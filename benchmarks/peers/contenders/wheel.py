@@ -1,8 +1,9 @@
-"""Loads parts of vLLM's wheel, unedited, without the rest of vLLM."""
+"""Loads parts of the peers' wheels, unedited, without the rest of them."""
 
 import ast
 import importlib
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,16 +13,23 @@ import triton.language as tl
 from benchmarks.peers.archives import unpacked
 
 
-def module(name: str) -> Any:
-    if (root := str(unpacked("vllm"))) not in sys.path:
+def module(name: str, archive: str = "vllm") -> Any:
+    if (root := str(unpacked(archive))) not in sys.path:
         sys.path.append(root)
     return importlib.import_module(name)
 
 
-def functions(file: str, names: str, **stubs: Any) -> dict[str, Any]:
-    path = unpacked("vllm") / "fused_moe" / file
+def _defined_by(statement: ast.stmt) -> str | None:
+    if isinstance(statement, ast.Assign):
+        return ast.unparse(statement.targets[0])
+    return statement.name if isinstance(statement, ast.FunctionDef) else None
+
+
+def definitions(file: str, names: str, archive: str = "vllm", **stubs: Any) -> SimpleNamespace:
+    """Returns some functions and constants of a file. `stubs` stand in for what they would import."""
+    path = unpacked(archive) / file
     tree = ast.parse(path.read_text())
-    tree.body = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name in names.split()]
+    tree.body = [statement for statement in tree.body if _defined_by(statement) in names.split()]
     scope = {"__name__": path.stem, "Any": Any, "torch": torch, "triton": triton, "tl": tl, **stubs}
     exec(compile(tree, path, "exec"), scope)
-    return scope
+    return SimpleNamespace(**scope)

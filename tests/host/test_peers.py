@@ -1,6 +1,10 @@
-"""The comparison with other libraries takes each one's fastest correct variant."""
+"""The comparison with other libraries: its inputs, its floor and its report."""
 
+import pytest
+
+from benchmarks.peers import workload
 from benchmarks.peers.report import cases_of
+from launch import Experts, reference
 from launch.profiling.timer import Ceilings
 
 CASE = {"shape": "layer", "tokens": 8, "bytes": 30e6, "flops": 1e9}
@@ -20,3 +24,16 @@ def test_a_speed_up_is_over_the_fastest_correct_peer():
         1.5,
         2,
     )
+
+
+@pytest.mark.parametrize("form", workload.FORMATS)
+def test_the_workload_is_a_layer_that_the_library_takes(form):
+    shape = workload.Shape(experts=2, top_k=2, hidden=384, intermediate=128)
+    weights, batches = (
+        workload.make_weights(shape, form, "cpu"),
+        workload.make_batches(shape, 8, device="cpu"),
+    )
+    expected = workload.reference(batches[0], weights)
+    actual = reference.fused_experts(*batches[0], Experts(**weights._asdict()))
+    assert (actual - expected).norm() < workload.FORMATS[form].tolerance * expected.norm()
+    assert workload.demand(batches, weights).flops == 8 * 2 * 6 * 384 * 128
