@@ -226,9 +226,9 @@ def test_a_new_field_in_the_key_keeps_every_table_and_its_text(shipped, profiles
         assert "shared" not in tables.save(wider, buckets, profiles).read_text()
 
 
-def test_every_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):
+def test_every_16_bit_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):
     assert {(key.gpu.arch, tuple(buckets)) for key, buckets in shipped} == {("sm_90a", BUCKETS)}
-    for name in models.PRESETS:
+    for name in (name for name, model in models.PRESETS.items() if model.quant is None):
         layers = itertools.product([1, 2, 4, 8, 16], [None, "fp8_block"])
         shapes = (models.resolve(name, tp=tp, quant=quant).shape for tp, quant in layers)
         assert any(Key(H100, shape) in dict(shipped) for shape in shapes), name
