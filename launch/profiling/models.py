@@ -1,7 +1,7 @@
 """The MoE layer of a model, without its weights: from a preset, a config.json or explicit sizes."""
 
 import dataclasses
-import json
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +14,12 @@ from launch.api.router import Router
 from launch.arguments.checks import expect_choice, expect_integer
 from launch.formats import FORMATS, format_named
 from launch.problem.shape import LayerShape
-from launch.weights.config import DTYPES, GPT_OSS, LLAMA4, NEMOTRON, SIGMOID, SIZES, fields_of
+from launch.weights.config import DTYPES, SIZES, read_config
+from launch.weights.families import GPT_OSS, LLAMA4, NEMOTRON, SIGMOID
 from launch.weights.quantize import quantize_experts
 
 DEFAULT_PRESET = "qwen3-30b-a3b"
+_FORMAT_FLAGS = ("static", "ue8m0", "smooth", "group_size", "zero_points")
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ PRESETS |= {
 def _check(model: Model) -> None:
     for name in SIZES:
         expect_integer(name, getattr(model, name), 1)
-    for flag in ["static", "ue8m0", "smooth", "group_size", "zero_points"]:
+    for flag in _FORMAT_FLAGS:
         if getattr(model, flag) and model.quant is None:
             raise ValueError(f"{flag} needs quant")
     expect_choice("quant", model.quant, (None, *FORMATS))
@@ -141,19 +143,28 @@ def _check(model: Model) -> None:
     model.make_experts("meta")
 
 
-def _load(name: str | Path) -> Model:
+def _from_config(path: Path, overrides: dict[str, Any]) -> Model:
+    try:
+        reading = read_config(path)
+        for field, cause in reading.unsupported.items():
+            if field not in overrides:
+                raise ValueError(f"{cause}. That is not supported, but --{field} can replace it")
+        model = Model(**reading.fields | overrides)
+        _check(model)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} does not give a usable MoE layer: {error}") from error
+    for caution in reading.cautions:
+        warnings.warn(f"{path}: {caution}", stacklevel=2)
+    return model
+
+
+def _load(name: str | Path, overrides: dict[str, Any]) -> Model:
     if preset := PRESETS.get(str(name).lower()):
-        return preset
+        return dataclasses.replace(preset, **overrides)
     path = Path(name).expanduser()
     if not path.exists():
         raise ValueError(f"model '{name}' is neither a file nor one of the presets: {', '.join(PRESETS)}")
-    path = path / "config.json" if path.is_dir() else path
-    try:
-        model = Model(**fields_of(json.loads(path.read_bytes())))  # given bytes, `json` accepts a BOM
-        _check(model)
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a usable config of an MoE model: {error}") from error
-    return model
+    return _from_config(path / "config.json" if path.is_dir() else path, overrides)
 
 
 def resolve(
@@ -162,11 +173,11 @@ def resolve(
     """Returns one rank's part of a model. Overrides that are None are ignored; sizes can replace a name."""
     overrides = {field: value for field, value in overrides.items() if value is not None}
     if "quant" in overrides:  # what a config says about its own format no longer holds
-        defaults = {"static": False, "input_quant": "auto", "group_size": None, "zero_points": False}
+        defaults = {name: getattr(Model, name) for name in (*_FORMAT_FLAGS, "input_quant")}
         overrides = defaults | overrides | ({"quant": None} if overrides["quant"] == "none" else {})
     missing = [size for size in SIZES if size not in overrides]
     if name is not None or len(missing) == len(SIZES):
-        model = dataclasses.replace(_load(name or DEFAULT_PRESET), **overrides)
+        model = _load(name or DEFAULT_PRESET, overrides)
     elif missing:
         raise ValueError(f"without a model, all four sizes are needed; missing: {', '.join(missing)}")
     else:

@@ -1,7 +1,6 @@
 """8-bit experts with no GPU: their checks, their helpers, their plans and their reference."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -15,13 +14,11 @@ from launch.formats import FORMATS, Format
 from launch.formats.base import Stored
 from launch.formats.scales import Granularity
 from launch.problem.gpu import B200
-from launch.profiling.models import resolve
 from launch.reference.formats import matrix_of
 from tests.gpu.formats import EIGHT_BIT, FOUR_BIT, VARIANTS, error_of, quantized_experts, uneven_inputs
 from tests.gpu.support import TOKENWISE, assert_near, assert_same, both, make_experts
 from tests.host.support import MODEL, empty, layer_plan
 from tests.host.test_arguments import refused
-from tests.host.test_models import CONFIGS
 
 FP8, SIZE = torch.float8_e4m3fn, torch.float32
 LAYOUTS = [{}, {"layout": "up_gate"}, {"layout": "interleaved"}, {"gated": False}]
@@ -201,28 +198,3 @@ def test_shards_hold_exactly_the_weights_of_the_whole(variant, options, world):
         assert_same(matrix_of(shard, "w13", 1, SIZE), matrix_of(whole, "w13", 1, SIZE)[rows])
         assert_same(matrix_of(shard, "w2", 1, SIZE), matrix_of(whole, "w2", 1, SIZE)[:, columns])
         assert whole.h_smooth is None or shard.h_smooth.equal(whole.h_smooth[:, columns])
-
-
-def compressed(kind, strategy, dynamic, bits=8):
-    weights = {"type": kind, "strategy": strategy, "num_bits": bits}
-    inputs = None if dynamic is None else {"num_bits": 8, "dynamic": dynamic}
-    return {"config_groups": {"0": {"weights": weights, "input_activations": inputs}}}
-
-
-@pytest.mark.parametrize(
-    ("scheme", "key"),
-    [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor_static"),
-        (compressed("float", "channel", True), "fp8_channel"),
-        (compressed("int", "channel", True), "int8_channel"),
-        (compressed("float", "channel", None), "fp8_channel_weight_only"),
-        (compressed("int", "channel", True, bits=4), "bfloat16"),
-    ],
-)
-def test_a_config_names_its_format(tmp_path, scheme, key):
-    (tmp_path / "config.json").write_text(
-        json.dumps(CONFIGS["qwen3-30b-a3b"] | {"quantization_config": scheme})
-    )
-    assert (resolve(tmp_path, tp=4).shape.dtype, resolve(tmp_path, tp=4).intermediate) == (key, 192)
-    assert resolve(tmp_path, quant="none") == resolve()

@@ -9,15 +9,16 @@ from launch.profiling.models import PRESETS, Model, resolve
 CONFIGS = {
     "mixtral-8x7b": {
         "num_local_experts": 8, "num_experts_per_tok": 2, "hidden_size": 4096, "intermediate_size": 14336,
-        "hidden_act": "silu", "torch_dtype": "bfloat16",
+        "model_type": "mixtral", "hidden_act": "silu", "torch_dtype": "bfloat16",
     },
     "qwen3-30b-a3b": {
         "num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "intermediate_size": 6144,
-        "moe_intermediate_size": 768, "norm_topk_prob": True,
+        "moe_intermediate_size": 768, "norm_topk_prob": True, "model_type": "qwen3_moe",
     },
     "deepseek-v3": {
         "model_type": "deepseek_v3", "n_routed_experts": 256, "num_experts_per_tok": 8, "hidden_size": 7168,
         "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
     },
     "llama4-maverick": {
         "model_type": "llama4",
@@ -33,17 +34,18 @@ CONFIGS = {
     "nemotron-3-nano": {
         "model_type": "nemotron_h", "n_routed_experts": 128, "num_experts_per_tok": 6, "hidden_size": 2688,
         "moe_intermediate_size": 1856, "moe_latent_size": None, "mlp_hidden_act": "relu2",
-        "routed_scaling_factor": 2.5,
+        "routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 1, "topk_group": 1,
     },
     "gemma-4-26b": {
         "text_config": {
             "num_experts": 128, "top_k_experts": 8, "hidden_size": 2816, "moe_intermediate_size": 704,
-            "hidden_activation": "gelu_pytorch_tanh",
+            "hidden_activation": "gelu_pytorch_tanh", "model_type": "gemma4_text",
         },
     },
 }  # fmt: skip
 
 
+@pytest.mark.filterwarnings("error", "ignore:.*a scale of that expert's")
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_gives_its_preset(tmp_path, name, encoding):
@@ -53,9 +55,47 @@ def test_a_config_gives_its_preset(tmp_path, name, encoding):
 
 
 def test_groups_with_no_selection_bias_score_their_best_expert(tmp_path):
-    changes = {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"}
+    changes = {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", "norm_topk_prob": False}
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["deepseek-v3"] | changes))
     assert resolve(tmp_path).make_router("meta").group_scoring == "max"
+
+
+def written(folder, name="qwen3-30b-a3b", **changes):
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "caution"),
+    [
+        ({"model_type": "novel"}, "model_type 'novel' is unknown, so its router is too"),
+        ({"model_type": "hy_v3"}, "it has no routed_scaling_factor or"),
+        ({"model_type": "longcat_flash", "zero_expert_num": 9, "route_scale": 1}, "zero_expert_num is 9"),
+        ({"num_experts_per_tok": [4, 8, 8]}, "differ in num_experts_per_tok: 8 is used, and not 4"),
+        ({"swiglu_limits": [0, 0, 7.0]}, "layers 2 clamp after the SiLU"),
+        ({"num_hash_layers": 3}, "first 3 layers take their ids from a table"),
+    ],
+)
+def test_what_a_config_leaves_open_is_said(tmp_path, changes, caution):
+    with pytest.warns(UserWarning, match=caution):
+        assert resolve(written(tmp_path, **changes)).shape == resolve().shape
+
+
+def test_an_unknown_model_has_the_router_that_its_config_states(tmp_path):
+    changes = {"model_type": "novel", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    with pytest.warns(UserWarning, match="unknown"):
+        assert resolve(written(tmp_path, "deepseek-v3", **changes)) == PRESETS["deepseek-v3"]
+
+
+@pytest.mark.parametrize("changes", [{"hidden_act": "situ"}, {"swiglu_alpha": 1.5}], ids=str)
+def test_an_option_replaces_an_activation_that_is_refused(tmp_path, changes):
+    with pytest.raises(ValueError, match=r"'situ'|swiglu_alpha is 1\.5"):
+        resolve(written(tmp_path, **changes))
+    assert resolve(tmp_path, activation="silu") == resolve()
+
+
+def test_experts_on_a_latent_have_its_width(tmp_path):
+    assert resolve(written(tmp_path, routed_expert_hidden_size=512)).hidden == 512
 
 
 def test_the_default_parallelism_and_explicit_sizes():

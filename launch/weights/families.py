@@ -1,0 +1,131 @@
+"""What the code of each kind of model does without its config.json saying so."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+Fields = dict[str, Any]  # of a `Model`
+Config = Mapping[str, Any]
+
+SIGMOID: Fields = {"scoring": "sigmoid", "selection_bias": True}
+GPT_OSS: Fields = {"activation": "swiglu_oai", "layout": "interleaved", "bias": True}
+LLAMA4: Fields = {"scoring": "sigmoid", "renormalize": False, "weight_on_input": True}
+NEMOTRON: Fields = {"activation": "relu2", "gated": False, **SIGMOID}
+
+_GROUPS = ("groups", "top_groups")
+_GROUPED = ("renormalize", "scale", *_GROUPS)
+_SILU: Fields = {"activation": "silu"}
+_USUAL_PARENTS = ("mlp", "block_sparse_moe", "feed_forward", "ffn", "mixer", "moe")
+_USUAL_MODULES = tuple(f"{parent}.experts" for parent in _USUAL_PARENTS)
+
+
+class Family(NamedTuple):
+    """The models that share an MoE block. By default it is Mixtral's: softmax, top-k, and renormalise.
+
+    Attributes:
+        fixed: The fields that its code sets, whatever the config says.
+        reads: The router's fields that its code takes from the config.
+        derive: Returns the fields that follow from the config by a rule of its own.
+        other_router: How its router differs from every `Router`.
+        other_router_if: The keys that make it differ when they are set.
+        other_activation: The activation that it has in place of ours.
+        other_step: A step between the experts and their sum, which the kernels lack.
+        expert_modules: What a layer may call its routed experts.
+    """
+
+    fixed: Fields = {}  # noqa: RUF012
+    reads: tuple[str, ...] = ()
+    derive: Callable[[Config], Fields] = lambda _: {}
+    other_router: str | None = None
+    other_router_if: tuple[str, ...] = ()
+    other_activation: str | None = None
+    other_step: str | None = None
+    expert_modules: tuple[str, ...] = _USUAL_MODULES
+
+
+def _deepseek_v2(config: Config) -> Fields:
+    is_grouped = config.get("topk_method") == "group_limited_greedy"
+    return {"group_scoring": "max"} if is_grouped else dict.fromkeys(_GROUPS, 1)
+
+
+def _cohere(config: Config) -> Fields:
+    """Its softmax is over the chosen logits, which renormalises them."""
+    return {"renormalize": True} if config.get("expert_selection_fn") == "softmax" else {}
+
+
+def _dbrx(config: Config) -> Fields:
+    activation = (config.get("ffn_act_fn") or {}).get("name", "silu")
+    return {
+        "activation": activation,
+        "renormalize": config.get("moe_normalize_expert_weights", 1) is not None,
+    }
+
+
+def _nemotron(config: Config) -> Fields:
+    return {"activation": config["mlp_hidden_act"]} if "mlp_hidden_act" in config else {}
+
+
+def _unknown(config: Config) -> Fields:
+    """Follows DeepSeek's meaning of `topk_method`, from whose code other models have the key."""
+    if config.get("topk_method") == "noaux_tc":
+        return {"selection_bias": True}
+    return _deepseek_v2(config) if config.get("topk_method") == "group_limited_greedy" else {}
+
+
+UNKNOWN = Family(reads=("scoring", "selection_bias", *_GROUPED), derive=_unknown)
+
+_NORM_AFTER_EXPERT = "it normalises each expert's output"
+_SHARED_COMPETE = "it normalises the routed and the shared experts' weights together"
+_BY_MODEL_TYPES = {
+    "mixtral minimax granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe "
+    "qwen3_5_moe qwen3_vl_moe jetmoe": Family(),
+    "qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp qwen4_moe olmoe flex_olmo mellum "
+    "lara_mini": Family(reads=("renormalize",)),
+    "deepseek_v3 deepseek_v32 kimi_k2 kimi_linear glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa glm5_next "
+    "axk1 axk2 bailing_hybrid beam dots1 dots3_note exaone_moe hy_v4 hy_v4_vl mimo_v2_flash minicpm5_moe "
+    "solar_open": Family(SIGMOID, _GROUPED),
+    "deepseek_v2 deepseek_ocr2 unlimited_ocr": Family(
+        {"renormalize": False}, ("scale", *_GROUPS), _deepseek_v2, other_router_if=("norm_topk_prob",)
+    ),
+    "deepseek_v4": Family({"selection_bias": True}, ("scoring", "scale")),
+    "afmoe hy_v3": Family(SIGMOID, ("scale",)),
+    "aria": Family(_SILU),
+    "cohere2_moe": Family(reads=("scoring", "renormalize"), derive=_cohere),
+    "dbrx": Family(derive=_dbrx),
+    "ernie4_5_moe ernie4_5_vl_moe": Family({"selection_bias": True}),
+    "flint": Family({"scoring": "sigmoid"}, ("renormalize",)),
+    "gpt_oss": Family(GPT_OSS),
+    "jamba": Family({"renormalize": False}),
+    "laguna": Family(SIGMOID, ("scale",), other_router_if=("moe_router_logit_softcapping",)),
+    "lfm2_moe": Family({"scoring": "sigmoid", **_SILU}, ("selection_bias", "renormalize", "scale")),
+    "llama4": Family(LLAMA4),
+    "longcat_flash": Family(
+        {"selection_bias": True, "renormalize": False}, ("scale",), other_router_if=("zero_expert_num",)
+    ),
+    "minimax_m2": Family(SIGMOID),
+    "minimax_m3 minimax_m3_vl": Family({**SIGMOID, "activation": "swiglu_oai"}, ("scale",)),
+    "mistral4": Family(reads=_GROUPED),
+    "mistral_large4": Family(reads=("scale", *_GROUPS)),
+    "nemotron_h": Family(NEMOTRON, _GROUPED, _nemotron),
+    "openai_privacy_filter": Family({"activation": "swiglu_oai", "bias": True}),
+    "step3p5 step3p7": Family({**SIGMOID, **_SILU}, ("scale",), expert_modules=("moe", "mlp.experts")),
+    "gemma4 diffusion_gemma": Family(
+        other_router="it multiplies each weight by a scale of that expert's",
+        expert_modules=("experts", "moe.experts"),
+    ),
+    "inkling": Family(SIGMOID, ("scale",), other_router=_SHARED_COMPETE),
+    "inkling2 inkling2_loop": Family(
+        {"selection_bias": True}, ("scoring", "scale"), other_activation="a soft-capped SwiGLU"
+    ),
+    "kolibri1 kolibri1_1": Family(
+        SIGMOID, ("renormalize",), other_router="it adds its bias to the logits, and not to the scores"
+    ),
+    "phimoe": Family(other_router="it chooses by SparseMixer"),
+    "zaya": Family(other_router="it can choose to skip the experts"),
+    "ergo muse_spark": Family(other_step=_NORM_AFTER_EXPERT),
+}
+_FAMILIES = {name: family for names, family in _BY_MODEL_TYPES.items() for name in names.split()}
+
+
+def family_of(model_type: object) -> Family:
+    """Returns the family of a `model_type`, or of its language model's, or else `UNKNOWN`."""
+    return _FAMILIES.get(str(model_type).removesuffix("_text"), UNKNOWN)
