@@ -35,12 +35,12 @@ SIZES = {
 
 
 def experts_in(model):
-    return [module for module in model.modules() if hasattr(module, "is_concatenated")]
+    return [module for module in model.modules() if hasattr(module, "has_gate")]
 
 
 def make_model(kind, device, **changes):
     """Its experts add about as much as all else, and often reach gpt-oss's clamps."""
-    config = AutoConfig.for_model(kind, **COMMON | SIZES[kind] | changes)
+    config = AutoConfig.for_model(kind, **COMMON | SIZES.get(kind, {}) | changes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="eager")
     for name, parameter in model.named_parameters():
         if "embed" in name or ("experts" in name and "bias" in name):

@@ -126,7 +126,19 @@ def test_other_fp8_schemes_are_refused(options, reason):
     assert reason in refusal(make_fp8_module(**options))
 
 
-def test_fp4_is_refused():
+def test_deepseek_v4s_fp4_runs_packed(device):
+    module, experts = make_fp8_module().to(device), experts_on(device, "mxfp4")
+    for name, codes, scales in [
+        ("gate_up_proj", experts.w13, experts.w13_scale),
+        ("down_proj", experts.w2, experts.w2_scale),
+    ]:
+        setattr(module, name, nn.Parameter(codes.view(torch.int8), False))
+        setattr(module, f"{name}_scale_inv", nn.Parameter(scales.view(torch.float8_e8m0fnu), False))
+    inputs = randn(device, 40, HIDDEN), *choices_on(device, 40)
+    assert error_of(module(*inputs), reference.fused_experts(*inputs, experts)) < 1e-2
+
+
+def test_other_packed_weights_are_refused():
     module = make_fp8_module()
-    module.gate_up_proj = nn.Parameter(torch.zeros(COUNT, 256, HIDDEN // 2, dtype=torch.int8), False)
-    assert "as FP4's are" in refusal(module)
+    module.gate_up_proj = nn.Parameter(torch.zeros(COUNT, 256, HIDDEN, dtype=torch.int8), False)
+    assert "neither FP8 nor FP4" in refusal(module)

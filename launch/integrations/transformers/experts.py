@@ -1,7 +1,9 @@
-"""Import this, and transformers' models accept `experts_implementation="cute_moe"`."""
+"""Runs one of transformers' experts modules, or says why it cannot."""
 
+import contextlib
 import ctypes
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -14,15 +16,10 @@ from launch.integrations.activations import identify
 from launch.ops.autograd import without_backward
 from launch.problem.weights import ExpertOptions, check_weights
 
-try:
-    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-except ImportError as error:
-    raise ImportError(f"{__name__} needs transformers 5.17 or later, the `transformers` extra") from error
-
-__all__: list[str] = []
+NAME = "cute_moe"
 _KNOWN_FLAGS = ("has_gate", "has_bias")
 _SUFFIXES = ("", "_bias", "_scale_inv")
+_tracked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _first_name(module: Any) -> str:
@@ -39,12 +36,14 @@ def _tensors(module: Any, quant: str | None) -> dict[str, Tensor]:
             tensors["b" + number] = getattr(module, name + "_bias")
         if quant:
             scale = getattr(module, name + "_scale_inv")
-            tensors[f"w{number}_scale"] = scale if quant == "fp8_block" else scale.flatten(1)
+            tensors[f"w{number}_scale"] = scale.flatten(1) if quant == "fp8_tensor" else scale
     return tensors
 
 
 def _lay_out(module: Any) -> None:
     """Transposes the storage under each matrix, so that K is contiguous. Shapes and values stay."""
+    if not module.is_transposed:
+        return
     for weight in [getattr(module, _first_name(module)), module.down_proj]:
         if weight.stride(1) != 1:
             _refuse_capture(weight)
@@ -65,7 +64,7 @@ def _check_nothing_is_left_out(module: Any) -> None:
             raise ValueError(f"it has {name}=True")
     known = [name + suffix for name in [_first_name(module), "down_proj"] for suffix in _SUFFIXES]
     for name, tensor in module.named_parameters():
-        if name not in known:
+        if name.removeprefix("parametrizations.").partition(".")[0] not in known:  # as a LoRA renames them
             raise ValueError(f"the kernels have no place for its parameter {name}")
         if type(tensor) not in (Tensor, nn.Parameter):
             raise ValueError(f"its {name} is a {type(tensor).__name__}, and not a plain tensor")
@@ -75,10 +74,10 @@ def _format(module: Any) -> str | None:
     first = getattr(module, _first_name(module))
     if first.dtype.itemsize > 1:
         return None
+    if first.dtype == torch.int8 and 2 * first.shape[2] == module.down_proj.shape[1]:  # DeepSeek-V4's
+        return "mxfp4"
     if first.dtype != torch.float8_e4m3fn:
-        raise ValueError(
-            f"its weights are packed as {first.dtype}, as FP4's are; FP8 is the narrowest format"
-        )
+        raise ValueError(f"its weights are packed as {first.dtype}, and are neither FP8 nor FP4")
     if module.block_size is None:
         return recognize(first.dtype, "tensor")
     quant = recognize(first.dtype, "block", module.block_size)
@@ -99,32 +98,79 @@ def _activation(module: Any, w13: Tensor) -> ExpertOptions:
     return options
 
 
-@torch.compiler.assume_constant_result
-def _prepare(module_id: int) -> None:
-    """Leaves its `ExpertOptions` on the module. `torch.compile` runs this, and does not trace it."""
-    module: Any = ctypes.cast(module_id, ctypes.py_object).value  # torch 2.11 cannot pass it a module
+def _examine(module: Any) -> ExpertOptions:
+    _refuse_capture(module.down_proj)
+    try:
+        _check_nothing_is_left_out(module)
+        quant = _format(module)
+        tensors = _tensors(module, quant)
+        options = _activation(module, tensors["w13"])._replace(quant=quant)
+        shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
+        check_weights(operands_of(shapes), options)
+    except (TypeError, ValueError) as reason:
+        raise ValueError(f"cute_moe cannot run {type(module).__name__}: {reason}") from reason
+    return options._replace(weight_on_input=getattr(module, "weight_on_input", False))
+
+
+def _prepare(module: Any) -> ExpertOptions:
+    """Examines the module once, and lays out its weights whenever they have been replaced."""
     if "_cute_moe" not in vars(module):
-        _refuse_capture(module.down_proj)
-        try:
-            _check_nothing_is_left_out(module)
-            quant = _format(module)
-            tensors = _tensors(module, quant)
-            options = _activation(module, tensors["w13"])._replace(quant=quant)
-            shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
-            check_weights(operands_of(shapes), options)
-        except (TypeError, ValueError) as reason:
-            raise ValueError(f"cute_moe cannot run {type(module).__name__}: {reason}") from reason
-        module._cute_moe = options
-    if module.is_transposed:
-        _lay_out(module)
+        module._cute_moe = _examine(module)
+        track(module)
+    _lay_out(module)
+    return module._cute_moe
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    _prepare(id(module))
-    options = module._cute_moe
+def track(model: nn.Module) -> None:
+    """Has the model's experts prepared together when `torch.compile` first traces any of them."""
+    _tracked.add(model)
+
+
+def has_hook(module: nn.Module) -> bool:
+    """Returns whether it is an experts module that calls the implementation that its config names."""
+    return "has_gate" in vars(module)
+
+
+def is_ours(module: Any) -> bool:
+    return has_hook(module) and module.config._experts_implementation == NAME
+
+
+# `torch.compile` runs the next two functions while it traces, and does not put them in the graph.
+
+
+@torch.compiler.assume_constant_result
+def _prepare_tracked() -> None:
+    """Takes no module, since the graph would then serve that module alone."""
+    for module in {m for model in list(_tracked) for m in model.modules() if is_ours(m)}:
+        if not module.down_proj.is_meta:
+            with contextlib.suppress(ValueError):  # its own call raises it
+                _prepare(module)
+
+
+@torch.compiler.assume_constant_result
+def _examine_untracked(module_id: int) -> tuple[Any, ...]:
+    """Leaves nothing on the module, since the graph is guarded on what was found there."""
+    module: Any = ctypes.cast(module_id, ctypes.py_object).value  # torch 2.11 cannot pass it a module
+    options = _examine(module)
+    _lay_out(module)
+    return tuple(options)
+
+
+def _options_of(module: Any) -> ExpertOptions:
+    if not torch.compiler.is_compiling():
+        return _prepare(module)
+    _prepare_tracked()
+    return (
+        module._cute_moe if hasattr(module, "_cute_moe") else ExpertOptions(*_examine_untracked(id(module)))
+    )
+
+
+def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    options = _options_of(module)
     tensors = _tensors(module, options.quant) | {"topk_ids": top_k_index, "topk_weights": top_k_weights}
-    return without_backward(run_layer(hidden_states, tensors, options), hidden_states, *tensors.values())
-
-
-ALL_EXPERTS_FUNCTIONS.register("cute_moe", _forward)
-ALL_FP8_EXPERTS_FUNCTIONS.register("cute_moe", _forward)
+    x = hidden_states
+    if options.quant is None:  # under autocast, a norm may hand over another type than the weights'
+        x = x.to(tensors["w2"].dtype)
+    elif x.dtype == torch.float32:
+        x = x.bfloat16()
+    return without_backward(run_layer(x, tensors, options), x, *tensors.values()).to(hidden_states.dtype)
