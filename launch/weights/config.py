@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from launch.arguments.checks import expect_integer
 from launch.weights.families import UNKNOWN, Config, Family, Fields, family_of
 from launch.weights.schemes import Scheme
 
@@ -140,8 +141,9 @@ def _scheme_of(config: Config, path: Path) -> Config:
 
 def _read_format(config: Config, scheme: Scheme, family: Family, reading: Reading) -> None:
     """Layers that are not quantised do not count, since those without experts look the same."""
-    formats = []
-    for layer in range(config.get("num_hidden_layers") or 1):
+    formats, layers = [], config.get("num_hidden_layers", 1)
+    expect_integer("num_hidden_layers", layers, 1)
+    for layer in range(layers):
         spellings = itertools.product(_LAYER_PREFIXES, family.expert_modules, _DOWN_PROJECTIONS)
         names = [f"{prefix}layers.{layer}.{module}.{matrix}" for prefix, module, matrix in spellings]
         try:

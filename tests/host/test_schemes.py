@@ -136,3 +136,8 @@ def test_another_format_is_refused_by_name_unless_an_option_replaces_it(tmp_path
 def test_a_broken_pattern_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"pattern '\*mlp' is no regular expression"):
         resolve(with_scheme(tmp_path, compressed(INT4, ignore=["re:*mlp"])))
+
+
+def test_a_count_of_layers_that_is_no_integer_is_named(tmp_path):
+    with pytest.raises(ValueError, match="num_hidden_layers='4'"):
+        resolve(written(tmp_path, quantization_config=FP8_BLOCK, num_hidden_layers="4"))
