@@ -15,7 +15,6 @@ from cute_kernels.specs.decode import TILE_ROWS, longest_row
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.matmul import Activation
 from cute_kernels.specs.tile import MMA_ROWS, Tile
-from launch.formats import DENSE
 from launch.problem.gpu import Gpu
 from launch.problem.shape import LayerShape
 from launch.scheduling.tiled import spans_scale_blocks
@@ -23,7 +22,8 @@ from launch.scheduling.tiles import resolve_tile
 from launch.tuning.load import popularity
 
 _LOAD_CLASSES = 16
-_DECODE_SLOWDOWN, _QUANTIZED_DECODE_SLOWDOWN = 1.02, 1.08  # of their streaming, beside the tiled GEMMs'
+# How much longer the decode kernels take than the tiled GEMMs to stream weights, by the bits of a weight.
+_DECODE_SLOWDOWN = {16: 1.02, 8: 1.08, 4: 1.25}
 _DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
 
 
@@ -133,7 +133,7 @@ def prefers_decode(shape: LayerShape, tokens: int) -> bool:
     )
     hit = sum(experts for _, experts in loads)
     reads = sum(experts * ceil_div(rows, tile_rows) for rows, experts in loads)
-    lost = (_DECODE_SLOWDOWN if shape.format is DENSE else _QUANTIZED_DECODE_SLOWDOWN) * reads - hit
+    lost = _DECODE_SLOWDOWN[shape.operands.weights.bits] * reads - hit
     return tokens == 1 or lost * shape.expert_bytes < _DECODE_LEAD
 
 

@@ -116,6 +116,21 @@ def test_the_cost_model_decodes_until_experts_are_crowded_or_many():
     assert [cost.prefers_decode(mixtral, tokens) for tokens in [1, 16]] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt-oss-120b-mxfp4", {}),
+        ("gpt-oss-120b-mxfp4", {"input_quant": "fp8"}),
+        ("qwen3-30b-a3b", {"quant": "nvfp4"}),
+        ("qwen3-30b-a3b", {"quant": "int4", "group_size": 128}),
+    ],
+)
+def test_four_bit_layers_leave_the_decode_kernels_sooner(name, options):
+    """On an H100, at 8 tokens, the decode kernels take 9 to 39% longer than the tiled GEMMs for these."""
+    shape = resolve(name, **options).shape
+    assert [cost.prefers_decode(shape, tokens) for tokens in [1, 8]] == [True, False]
+
+
 @given(models(), token_counts)
 def test_the_cost_model_ranks_every_tile(model, tokens):
     for gpu in [H100, B200]:
