@@ -13,6 +13,7 @@ from launch.formats.recognize import check_blocks_are_unambiguous, recognize
 from launch.ops.flow import rehearse
 from launch.problem.weights import ExpertOptions
 from launch.runtime import driver
+from launch.weights.families import OAI_ALPHA
 
 __all__ = ["as_experts", "fused_experts", "why_unsupported"]
 
@@ -26,7 +27,7 @@ _ACTIVATIONS: dict[str, ExpertOptions] = {
     "swigluoai_uninterleave": ExpertOptions("swiglu_oai", True),
 }
 _FOUR_BIT = ("mxfp4", "nvfp4", "int4")  # vLLM has the same names for them
-_OAI = {"gemm1_alpha": 1.702, "gemm1_beta": 1.0}
+_OAI = {"gemm1_alpha": OAI_ALPHA, "gemm1_beta": 1.0}
 _NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
 
 

@@ -23,6 +23,7 @@ from launch.tuning.load import popularity
 
 _LOAD_CLASSES = 16
 # How much longer the decode kernels take than the tiled GEMMs to stream weights, by the bits of a weight.
+# The figure for 4 bits is from an H100.
 _DECODE_SLOWDOWN = {16: 1.02, 8: 1.08, 4: 1.25}
 _DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
 

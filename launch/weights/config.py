@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launch.arguments.checks import expect_integer
-from launch.weights.families import UNKNOWN, Config, Family, Fields, family_of
+from launch.weights.families import OAI_ALPHA, UNKNOWN, Config, Family, Fields, family_of
 from launch.weights.schemes import Scheme
 
 SIZES = ("experts", "top_k", "hidden", "intermediate")
@@ -42,7 +42,6 @@ _SPELLINGS = {
 # The parts of a config that may hold the MoE layers' keys, each within those before it.
 _SECTIONS = ("thinker_config", "llm_config", "language_config", "text_config", "ffn_config")
 _LIMITS_BY_LAYER = ("swiglu_limits", "expert_swiglu_limit_list")
-_OAI_ALPHA = 1.702
 _MODELOPT_FILE = "hf_quant_config.json"
 # What may stand before a layer's name, and after that of its experts, in the name of a down projection.
 _LAYER_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
@@ -122,15 +121,15 @@ def _note_differences(config: Config, family: Family, reading: Reading) -> None:
         )
     if family.other_activation:
         reading.unsupported["activation"] = f"its activation is {family.other_activation}"
-    if config.get("swiglu_alpha") not in (None, _OAI_ALPHA):
-        reading.unsupported["activation"] = f"its swiglu_alpha is {config['swiglu_alpha']}, not {_OAI_ALPHA}"
+    if config.get("swiglu_alpha") not in (None, OAI_ALPHA):
+        reading.unsupported["activation"] = f"its swiglu_alpha is {config['swiglu_alpha']}, not {OAI_ALPHA}"
     limits: list[float] = next((config[key] for key in _LIMITS_BY_LAYER if config.get(key)), [])
     if clamped := [str(layer) for layer, limit in enumerate(limits) if limit]:
         reading.cautions.append(f"layers {', '.join(clamped)} clamp after the SiLU, which is not supported")
 
 
 def _scheme_of(config: Config, path: Path) -> Config:
-    """ModelOpt describes its work in a file beside the config, and may leave an older scheme in that."""
+    """Returns the quantisation scheme. ModelOpt's file overrides the config, whose scheme may be older."""
     scheme = dict(config.get("quantization_config") or config.get("compression_config") or {})
     if path.name == "config.json" and (beside := path.with_name(_MODELOPT_FILE)).exists():
         content = _json_object(beside)
@@ -140,7 +139,7 @@ def _scheme_of(config: Config, path: Path) -> Config:
 
 
 def _read_format(config: Config, scheme: Scheme, family: Family, reading: Reading) -> None:
-    """Layers that are not quantised do not count, since those without experts look the same."""
+    """Records the commonest format. Unquantised layers are skipped, since they may have no experts."""
     formats, layers = [], config.get("num_hidden_layers", 1)
     expect_integer("num_hidden_layers", layers, 1)
     for layer in range(layers):

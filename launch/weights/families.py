@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 Fields = dict[str, Any]  # of a `Model`
 Config = Mapping[str, Any]
 
+OAI_ALPHA = 1.702  # the factor inside the sigmoid of "swiglu_oai"
 SIGMOID: Fields = {"scoring": "sigmoid", "selection_bias": True}
 GPT_OSS: Fields = {"activation": "swiglu_oai", "layout": "interleaved", "bias": True}
 LLAMA4: Fields = {"scoring": "sigmoid", "renormalize": False, "weight_on_input": True}
@@ -68,7 +69,7 @@ def _unknown(config: Config) -> Fields:
     """Follows DeepSeek's meaning of `topk_method`, from whose code other models have the key."""
     if config.get("topk_method") == "noaux_tc":
         return {"selection_bias": True}
-    return _deepseek_v2(config) if config.get("topk_method") == "group_limited_greedy" else {}
+    return {"group_scoring": "max"} if config.get("topk_method") == "group_limited_greedy" else {}
 
 
 UNKNOWN = Family(reads=("scoring", "selection_bias", *_GROUPED), derive=_unknown)

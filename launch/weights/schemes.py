@@ -137,7 +137,7 @@ def _compressed_tensors_rules(groups: Iterable[Config]) -> list[_Rule]:
 
 
 def _rules(scheme: Config) -> Iterator[_Rule]:
-    yield [name for key in _EXCLUSIONS for name in scheme.get(key) or []], dict
+    yield [name for key in _EXCLUSIONS for name in scheme.get(key) or []], lambda: {}  # these have 16 bits
     if scheme.get("quant_algo") == "MIXED_PRECISION":
         yield from _modelopt_rules(scheme.get("quantized_layers") or {})
         if scheme.get("quant_method") in _METHODS:  # the rest stayed as it was published

@@ -56,8 +56,7 @@ def test_a_config_gives_its_preset(tmp_path, name, encoding):
 
 def test_groups_with_no_selection_bias_score_their_best_expert(tmp_path):
     changes = {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", "norm_topk_prob": False}
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["deepseek-v3"] | changes))
-    assert resolve(tmp_path).make_router("meta").group_scoring == "max"
+    assert resolve(written(tmp_path, "deepseek-v3", **changes)).make_router("meta").group_scoring == "max"
 
 
 def written(folder, name="qwen3-30b-a3b", **changes):

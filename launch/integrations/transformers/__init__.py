@@ -39,8 +39,8 @@ def warm_up(model: Any, max_tokens: int, **inputs: Any) -> None:
         gpu = flow.gpu_of(operands_of({"down_proj": weight}))
         with torch.no_grad():
             problems = set(flow.rehearse(gpu, lambda: model(**inputs)).problems)
-        plans = (plan for problem in problems for plan in coverage.plans(gpu, problem, max_tokens))
-        flow.load([launch.spec for plan in plans for launch in plan.launches], device)
+        specs = [spec for problem in problems for spec in coverage.kernels(gpu, problem, max_tokens)]
+        flow.load(specs, device)
 
 
 ALL_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)

@@ -132,6 +132,7 @@ def has_hook(module: nn.Module) -> bool:
 
 
 def is_ours(module: Any) -> bool:
+    """Returns whether it is an experts module whose config selects "cute_moe"."""
     return has_hook(module) and module.config._experts_implementation == NAME
 
 
@@ -140,7 +141,7 @@ def is_ours(module: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _prepare_tracked() -> None:
-    """Takes no module, since the graph would then serve that module alone."""
+    """Prepares every tracked module. Given one as an argument, the graph would serve that one alone."""
     for module in {m for model in list(_tracked) for m in model.modules() if is_ours(m)}:
         if not module.down_proj.is_meta:
             with contextlib.suppress(ValueError):  # its own call raises it
@@ -149,7 +150,7 @@ def _prepare_tracked() -> None:
 
 @torch.compiler.assume_constant_result
 def _examine_untracked(module_id: int) -> tuple[Any, ...]:
-    """Leaves nothing on the module, since the graph is guarded on what was found there."""
+    """Returns the module's options without storing them, which would break the graph's guards on it."""
     module: Any = ctypes.cast(module_id, ctypes.py_object).value  # torch 2.11 cannot pass it a module
     options = _examine(module)
     _lay_out(module)

@@ -1,4 +1,4 @@
-"""Sees that a model which is given our name calls us: transformers accepts it from those that never would."""
+"""Acts when a model selects "cute_moe": patches Llama 4, and refuses a model that would never call it."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ from launch.integrations.transformers import experts, llama4
 
 
 def _check_is_reached(model: Any) -> None:
-    """A vision tower's experts may stay as they are, beside a language model whose experts are ours."""
+    """Raises if the model has experts and none calls the implementation. A vision tower is exempt."""
     routed = [
         module
         for name, module in model.named_modules()
