@@ -53,10 +53,7 @@ def _write(
 
 def _make_h(ctx: Context, most_rows: Divisor, blocks: Divisor) -> None:
     static_scale = load_static_output_scale(ctx)
-    converts = ctx.spec.converts_input
-    lacks_registers = (
-        ctx.spec.choices.rule and converts and converts.is_quantized
-    )  # for both x and the logits
+    lacks_registers = ctx.spec.choices.rule and ctx.spec.packs_input  # for both x and the logits
     started = stream.start_one_row(ctx) if ctx.spec.has_one_input_row and not lacks_registers else None
     units = _own_units(ctx, grouping.group_choices(ctx, most_rows), blocks)
     write = functools.partial(_write, ctx, static_scale)

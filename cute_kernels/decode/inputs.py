@@ -11,10 +11,11 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cute_kernels.decode.context import Context, Window
 from cute_kernels.matmul.scales import clamp_block, token_scale_address
 from cute_kernels.numerics.interleave import interleave_values
-from cute_kernels.numerics.quantize import block_scale, quantize_vector
-from cute_kernels.numerics.vectors import widen
+from cute_kernels.numerics.quantize import block_scale, dynamic_scale, e4m3_in_bfloat16, quantize_vector
+from cute_kernels.numerics.vectors import max_or_nan, packed_amax, widen
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.scalar import float_bits
+from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.rows.quantize import token_scale
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.decode import WARPS
@@ -22,6 +23,7 @@ from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.matmul import SLICE_BYTES
 
 _AT_ONCE = 2  # spans that a warp loads together, to quantise them
+_WARP_SLICES = 4  # that a warp reads with a vector in each lane
 Started = tuple[list[Int32], Float32]  # the first values to quantise, and a static scale
 
 
@@ -59,7 +61,7 @@ def _copy_span(ctx: Context, span: _Span) -> None:
     byte = span.first_slice * SLICE_BYTES + 16 * vector
     source = memory.row_address(ctx.params.x + Int64(byte), span.source, ctx.params.x_pitch)
     memory.cp_async_16(target + 16 * vector, source, byte < 2 * ctx.input_depth)
-    if ctx.spec.input.is_quantized:
+    if ctx.spec.input.is_quantized and not ctx.spec.converts_input:
         block = Int64(clamp_block(ctx, span.first_slice + vector)) if ctx.spec.input.by_block else 0
         source = token_scale_address(ctx, span.source) + 4 * block * ctx.params.x_scales.block_stride
         memory.cp_async_4(scale_address(ctx, span.row, span.first_slice) + 4 * vector, source, vector < 2)
@@ -72,12 +74,35 @@ def _copy(ctx: Context, window: Window) -> None:
 
 
 @cute.jit
-def _interleave(ctx: Context, window: Window) -> None:
-    """Reorders the vectors that the thread has copied. A row has an even number of spans, so warps agree."""
+def _find_scales(ctx: Context, target: ActivationFormat, window: Window) -> None:
+    """Finds the scale of each row that has been copied in 16 bits, with a warp for each."""
+    cute.arch.sync_threads()
+    for row in cutlass.range(ctx.warp, window.rows, WARPS, unroll=1):
+        peak = Float32(0.0)
+        for slice_ in cutlass.range(0, 2 * ctx.spans.value, _WARP_SLICES, unroll=4):
+            words = memory.load_smem_vector(input_address(ctx, row, slice_) + 16 * ctx.lane)
+            peak = max_or_nan(peak, packed_amax(ctx.spec.out_dtype, words))
+        scale = dynamic_scale(target.element, reduce_float(max_or_nan, peak))
+        memory.store_smem_word(scale_address(ctx, row, 0), float_bits(scale))
+    cute.arch.sync_threads()
+
+
+def _in_final_form(ctx: Context, target: ActivationFormat, row: Int32, words: memory.Vector) -> memory.Vector:
+    if target.is_quantized:
+        scale = memory.smem_array(scale_address(ctx, row, 0), Float32)[0]
+        words = e4m3_in_bfloat16(target, widen(ctx.spec.out_dtype, words), scale)
+    return interleave_values(words)
+
+
+@cute.jit
+def _convert_in_place(ctx: Context, target: ActivationFormat, window: Window) -> None:
+    """Converts the vectors that the thread has copied. A row has an even number of spans, so warps agree."""
+    if cutlass.const_expr(target.is_quantized):
+        _find_scales(ctx, target, window)
     for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * WARPS, unroll=1):
         span = _span(ctx, window, index)
         place = input_address(ctx, span.row, span.first_slice) + 16 * (ctx.lane & 15)
-        memory.store_smem_vector(place, interleave_values(memory.load_smem_vector(place)))
+        memory.store_smem_vector(place, _in_final_form(ctx, target, span.row, memory.load_smem_vector(place)))
 
 
 def _load_spans(ctx: Context, window: Window, first: Int32) -> list[Int32]:
@@ -127,7 +152,7 @@ def _quantize(
 
 def start(ctx: Context, window: Window) -> Started:
     target = ctx.spec.converts_input
-    if target is None or not target.is_quantized:
+    if target is None or not ctx.spec.packs_input:
         _copy(ctx, window)
         cute.arch.cp_async_commit_group()
         return [], Float32(0.0)
@@ -137,10 +162,10 @@ def start(ctx: Context, window: Window) -> Started:
 
 def finish(ctx: Context, window: Window, started: Started) -> None:
     target = ctx.spec.converts_input
-    if target and target.is_quantized:
+    if target and ctx.spec.packs_input:
         _quantize(ctx, target, window, *started)
     else:
         cute.arch.cp_async_wait_group(0)  # the weights' copies are in no group yet, if they came later
         if target:
-            _interleave(ctx, window)
+            _convert_in_place(ctx, target, window)
     cute.arch.sync_threads()

@@ -75,7 +75,7 @@ def _factors(
     ctx: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
 ) -> list[Float32 | float]:
     """Returns what the lane's accumulators of one slice are multiplied by."""
-    slice_ = item.chunk * ctx.spec.slices + index
+    slice_ = 0 if ctx.spec.weights.by_group else item.chunk * ctx.spec.slices + index
     scaled = places if ctx.spec.input.is_quantized else []
     tokens = [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in scaled]
     if ctx.spec.weights.scales is None or ctx.spec.weights.by_group:

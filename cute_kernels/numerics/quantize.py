@@ -51,6 +51,12 @@ def e4m3_pairs(target: ActivationFormat, values: Floats, scale: Float32) -> list
     return [pack_e4m3(low, high) for low, high in zip(scaled[::2], scaled[1::2], strict=True)]
 
 
+def e4m3_in_bfloat16(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
+    """Returns a word for every two values, with the values of their codes in bf16."""
+    halves = (scalar.e4m3_to_float16(pair)[0] for pair in e4m3_pairs(target, values, scale))
+    return [scalar.pack("bfloat16", *scalar.unpack("float16", pair)) for pair in halves]
+
+
 def quantize_vector(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
     """Returns the codes of eight values, as two words. If they are interleaved, a whole warp calls this."""
     if target.element == "int8":

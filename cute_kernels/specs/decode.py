@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
@@ -91,6 +91,14 @@ def longest_row(weights: WeightFormat) -> int:
     return (16 if weights.by_group else 31) * 1024
 
 
+def window_format(weights: WeightFormat, given: ActivationFormat) -> ActivationFormat:
+    """Returns the form in which a window holds an input, to be multiplied.
+
+    `mma.sync` has no native FP8, and 4-bit weights are decoded faster to bf16, which holds every FP8 code.
+    """
+    return replace(given, element="bfloat16") if weights.by_group and given.is_quantized else given
+
+
 def spare_bytes(single_token: bool) -> int:
     """Returns the shared memory that serves the grouping, and then holds GEMM2's weighted rows."""
     return 1024 if single_token else 4096
@@ -155,6 +163,11 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
 class DecodeSpec(DecodeLayout):
     choices: Choices
     converts_input: ActivationFormat | None = None  # which then arrives in 16 bits, and in its natural order
+
+    @property
+    def packs_input(self) -> bool:
+        """Returns whether the input is quantised to 8 bits, in registers, on its way to the window."""
+        return self.converts_input is not None and self.input.bits == 8
 
     @property
     def has_one_input_row(self) -> bool:

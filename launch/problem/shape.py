@@ -6,7 +6,7 @@ A new field needs a default that describes the layers from before it, so that th
 import functools
 from typing import NamedTuple
 
-from cute_kernels.specs.decode import MAX_SLOTS, longest_row
+from cute_kernels.specs.decode import MAX_SLOTS, longest_row, window_format
 from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from launch.formats import DENSE, FORMATS, Format
 
@@ -76,8 +76,8 @@ class LayerShape(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Returns the bytes of a row of x or of h, whichever is longer, as it is multiplied."""
-        return max(self.hidden, self.intermediate) * self.operands.input.bits // 8
+        """Returns the bytes of a row of x or of h, whichever is longer, in the decode kernels."""
+        return max(self.hidden, self.intermediate) * window_format(*self.operands).bits // 8
 
     @property
     def expert_bytes(self) -> int:

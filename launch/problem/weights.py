@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from cute_kernels.specs.decode import window_format
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.matmul import ACTIVATIONS, Activation, MatmulSpec, Weighting
 from cute_kernels.specs.routing import MAX_EXPERTS, MAX_TOP_K
@@ -128,6 +129,11 @@ class Matrix:
             weighting=self.weighting if weighted else None,
             smoothing=self.smoothing is not None,
         )
+
+    def decode_spec(self, dtype: str) -> MatmulSpec:
+        """Returns its matmul as the decode kernels run it."""
+        spec = self.spec(dtype)
+        return replace(spec, input=window_format(spec.weights, spec.input))
 
 
 @dataclass(frozen=True, eq=False)

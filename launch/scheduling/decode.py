@@ -30,7 +30,7 @@ def _takes_teams(gpu: Gpu, problem: LayerProblem) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _team_item_slices(matrix: Matrix, input_rows: int) -> int:
     """Returns the length of a team's items: long, if that leaves one window room for all of its input."""
-    layout = DecodeLayout(**vars(matrix.spec("bfloat16")), single_token=True, slices=LONG_ITEM_SLICES)
+    layout = DecodeLayout(**vars(matrix.decode_spec("bfloat16")), single_token=True, slices=LONG_ITEM_SLICES)
     return LONG_ITEM_SLICES if layout.window(matrix.row_words).rows >= input_rows else SHORT_ITEM_SLICES
 
 

@@ -6,6 +6,7 @@ from cute_kernels.specs.matmul import Activation
 SILU = Activation("silu", "first", clamped=False)
 BY_BLOCK, STATIC = ActivationFormat("e4m3", "block"), ActivationFormat("e4m3", "static")
 INTERLEAVED = ActivationFormat("bfloat16", interleaved=True)
+FP8_INTERLEAVED = ActivationFormat("e4m3", "token", interleaved=True)
 
 BLOCK_FP8 = WeightFormat("e4m3", Scales(128, 128))
 UE8M0_FP8 = WeightFormat("e4m3", Scales(128, 128, "ue8m0"))
@@ -20,7 +21,7 @@ def operands(dtype="bfloat16", weights=None, weight_only=False):
     is_four_bit = weights is not None and weights.by_group
     multiplied = ActivationFormat(dtype, interleaved=is_four_bit)
     if is_four_bit and not weight_only:
-        multiplied = ActivationFormat("e4m3", "token", interleaved=True)
+        multiplied = FP8_INTERLEAVED
     elif weights and not weight_only:
         multiplied = ActivationFormat(weights.element, "block" if weights.by_block else "token")
     return {"out_dtype": dtype, "weights": weights or WeightFormat(dtype), "input": multiplied}

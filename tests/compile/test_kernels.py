@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
-from cute_kernels.specs.decode import DecodeGemm1Spec, DecodeGemm2Spec
+from cute_kernels.specs.decode import DecodeGemm1Spec, DecodeGemm2Spec, window_format
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from cute_kernels.specs.matmul import Activation
@@ -17,6 +17,7 @@ from tests.compile.specs import (
     BLOCK_FP8,
     BY_BLOCK,
     FP8,
+    FP8_INTERLEAVED,
     INT8,
     INTERLEAVED,
     MXFP4,
@@ -67,6 +68,9 @@ DECODE = {
     "decode y, weight-only": gemm2(weights=INT8, weight_only=True, single_token=True, slices=3),
     "decode h, MXFP4": gemm1(
         weights=MXFP4, weight_only=True, converts_input=INTERLEAVED, converted_output=INTERLEAVED
+    ),
+    "decode y, MXFP4 by FP8": dataclasses.replace(
+        gemm2(weights=MXFP4, converts_input=FP8_INTERLEAVED), input=window_format(MXFP4, FP8_INTERLEAVED)
     ),
     "decode y, NVFP4": gemm2(weights=NVFP4, weight_only=True, single_token=True),
     "decode rows": gemm2(combines=False, weights=FP8, converts_input=STATIC),

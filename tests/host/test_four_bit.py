@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import launch
-from cute_kernels.specs.decode import DecodeLayout, longest_row
+from cute_kernels.specs.decode import DecodeLayout, longest_row, window_format
 from cute_kernels.specs.formats import ActivationFormat, Scales, WeightFormat
 from launch import Experts, MoeLayer, Quantized, Tactic, quantize_experts, reference, shard_experts
 from launch.formats import e2m1
@@ -192,7 +192,7 @@ def test_a_window_holds_the_longest_row_beside_the_largest_scales():
     weights = WeightFormat("int4", Scales(1, 32, "float16"), zero_points=True)
     inputs = [
         ActivationFormat("float16", interleaved=True),
-        ActivationFormat("e4m3", "token", interleaved=True),
+        window_format(weights, ActivationFormat("e4m3", "token", interleaved=True)),
     ]
     for single_token, given in itertools.product([False, True], inputs):
         layout = DecodeLayout(weights=weights, input=given, out_dtype="float16", single_token=single_token)

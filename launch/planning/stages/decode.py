@@ -31,7 +31,7 @@ from launch.scheduling.schedule import DecodeSchedule
 
 @functools.lru_cache(maxsize=4096)
 def _spec_and_window(kind: Any, matrix: Matrix, dtype: str, **fields: Any) -> tuple[KernelSpec, WindowParams]:
-    spec = kind(**vars(matrix.spec(dtype)) | fields)
+    spec = kind(**vars(matrix.decode_spec(dtype)) | fields)
     return spec, spec.window(matrix.row_words)
 
 
