@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.peers.archives import FOUR_BIT, MOE_LIBRARY, unpacked
 from benchmarks.peers.contenders import wheel
+from cute_kernels.specs.base import round_up
 
 
 class Blocks(NamedTuple):
@@ -28,7 +29,8 @@ def operators() -> Any:
 @functools.cache
 def _aligner() -> Callable[..., tuple[Tensor, ...]]:
     name = "moe_align_block_size"
-    return getattr(wheel.definitions(f"fused_moe/{name}.py", name, FOUR_BIT, ops=operators()), name)
+    file = wheel.definitions(f"fused_moe/{name}.py", name, FOUR_BIT, ops=operators(), round_up=round_up)
+    return getattr(file, name)
 
 
 def sort_into_blocks(topk_ids: Tensor, experts: int, block_rows: int) -> Blocks:

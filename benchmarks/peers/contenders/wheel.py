@@ -29,7 +29,8 @@ def definitions(file: str, names: str, archive: str = "vllm", **stubs: Any) -> S
     """Returns some functions and constants of a file. `stubs` stand in for what they would import."""
     path = unpacked(archive) / file
     tree = ast.parse(path.read_text())
-    tree.body = [statement for statement in tree.body if _defined_by(statement) in names.split()]
+    latest = {_defined_by(statement): statement for statement in tree.body}  # which drops typing's overloads
+    tree.body = [statement for name, statement in latest.items() if name in names.split()]
     scope = {"__name__": path.stem, "Any": Any, "torch": torch, "triton": triton, "tl": tl, **stubs}
     exec(compile(tree, path, "exec"), scope)
     return SimpleNamespace(**scope)
