@@ -12,7 +12,7 @@ from cute_kernels.primitives import memory
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import Divisor, divide, divide_up, divisor, select
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.decode import LONG_ITEM_SLICES, CombineParams, DecodeGemm2Params, DecodeGemm2Spec
+from cute_kernels.specs.decode import CombineParams, DecodeGemm2Params, DecodeGemm2Spec
 
 
 def _own_columns(spec: DecodeGemm2Spec, columns: Int32) -> Columns:
@@ -105,7 +105,7 @@ def decode_gemm2(spec: cutlass.Constexpr[DecodeGemm2Spec], params: DecodeGemm2Pa
     hints.wait_for_signal(ctx)
     units = Units(Int32(0), Int32(0), row_tiles * ctx.columns.column_tiles.value)
     write = functools.partial(_write, ctx, spec, params.combine)
-    if cutlass.const_expr(spec.slices == LONG_ITEM_SLICES):
+    if cutlass.const_expr(spec.has_one_window):
         stream.run_at_once(ctx, units, row_tiles, None, write)
     else:
         stream.run(ctx, units, write)

@@ -165,7 +165,8 @@ def finish(ctx: Context, window: Window, started: Started) -> None:
     if target and ctx.spec.packs_input:
         _quantize(ctx, target, window, *started)
     else:
-        cute.arch.cp_async_wait_group(0)  # the weights' copies are in no group yet, if they came later
+        # GEMM1's weights come later than its input, in a group for each slice or in none.
+        cute.arch.cp_async_wait_group(ctx.spec.slices if ctx.spec.refills and ctx.spec.gather else 0)
         if target:
             _convert_in_place(ctx, target, window)
     cute.arch.sync_threads()

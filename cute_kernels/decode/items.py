@@ -1,5 +1,7 @@
 """A warp copies an item's weights to its part of shared memory, as swizzled slices, and multiplies them."""
 
+from collections.abc import Sequence
+
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 
@@ -19,8 +21,8 @@ from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 _TILE_SLICE_BYTES = TILE_CHANNELS * SLICE_BYTES
 
 
-def _copy(ctx: Context, item: Item) -> None:
-    """Starts the copies, with eight lanes to a row of a slice. A block's last tile may be half empty."""
+def _copy(ctx: Context, item: Item, slices: Sequence[Int32 | int]) -> None:
+    """Starts copying some slices, with eight lanes to a row. A block's last tile may be half empty."""
     weights, work = ctx.weights, item.work
     byte = item.chunk * ctx.spec.slices * SLICE_BYTES + 16 * (ctx.lane & 7)
     start = weights.base + Int64(Uint32(work.expert)) * weights.expert_pitch + Int64(Uint32(byte))
@@ -30,18 +32,18 @@ def _copy(ctx: Context, item: Item) -> None:
         for row in (0, 4):
             source = first + half * weights.half_pitch + row * Int64(weights.column_pitch)
             target = (ctx.copy_target ^ (16 * row)) + (VECTOR * half + row) * SLICE_BYTES
-            for i in range(ctx.spec.slices):
+            for i in slices:
                 wanted = (left > i * SLICE_BYTES) & exists
                 memory.cp_async_16_evict_first(
-                    target + i * _TILE_SLICE_BYTES, source + i * SLICE_BYTES, wanted
+                    target + i * _TILE_SLICE_BYTES, source + Int64(Uint32(i * SLICE_BYTES)), wanted
                 )
     if ctx.spec.weights.by_group:
-        _copy_groups(ctx, item)
+        _copy_groups(ctx, item, slices)
 
 
-def _copy_groups(ctx: Context, item: Item) -> None:
+def _copy_groups(ctx: Context, item: Item, slices: Sequence[Int32 | int]) -> None:
     lane = keep_in_register(ctx.lane)  # found anew, or all that derives from it would be held, and spill
-    for i in range(ctx.spec.slices):
+    for i in slices:
         target, slice_ = ctx.groups_of(item, i)
         copy_groups(ctx, lane, item.work, slice_, target, strips=1)
 
@@ -61,12 +63,23 @@ def _load_scale(ctx: Context, item: Item) -> Int32:
 
 
 @cute.jit
+def _load_slice(ctx: Context, window: Window, index: Int32, slice_: Int32) -> None:
+    """Starts a group of copies, which is empty if there is no such item."""
+    if index < window.items:
+        _copy(ctx, ctx.locate(window, index), [slice_])
+    cute.arch.cp_async_commit_group()
+
+
+@cute.jit
 def load(ctx: Context, window: Window, index: Int32) -> Int32:
     """Starts the loads, if there is such an item. Returns the bits of one of its scales."""
     scale_bits = Int32(0)
-    if index < window.items:
+    if cutlass.const_expr(ctx.spec.refills):
+        for slice_ in cutlass.range(ctx.spec.slices, unroll=1):
+            _load_slice(ctx, window, index, slice_)
+    elif index < window.items:
         item = ctx.locate(window, index)
-        _copy(ctx, item)
+        _copy(ctx, item, range(ctx.spec.slices))
         scale_bits = _load_scale(ctx, item)
     return scale_bits
 
@@ -97,7 +110,8 @@ def _add_slice(
     factors: list[Float32 | float],
 ) -> list[Float32]:
     spec, dtype = ctx.spec, fragments.mma_dtype(ctx.spec)
-    lane_byte = fragments.weight_byte(spec, ctx.lane)
+    lane = keep_in_register(ctx.lane) if spec.refills else ctx.lane  # as in `_copy_groups`
+    lane_byte = fragments.weight_byte(spec, lane)
     start = ctx.own_weights + index * _TILE_SLICE_BYTES
 
     def a_address(k: int) -> Int32:
@@ -145,3 +159,20 @@ def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> lis
         total = _add_slice(ctx, item, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
     cute.arch.sync_warp()
     return total
+
+
+@cute.jit
+def multiply_and_refill(ctx: Context, window: Window, item: Item, following: Int32) -> list[Float32]:
+    """Returns the same as `multiply`, and replaces each slice with that of the following item."""
+    places = [ctx.place(window, item.work.row(row)) for row in ctx.own_rows()]
+    tokens = _input_start(ctx, window, item)
+    total = [Float32(0.0)] * (2 * len(places))
+    for index in cutlass.range(ctx.spec.slices, unroll=1):
+        cute.arch.cp_async_wait_group(ctx.spec.slices - 1)
+        cute.arch.sync_warp()
+        if index < _live_slices(ctx, item):
+            total = _add_slice(ctx, item, total, tokens, index, [1.0] * len(total))
+        cute.arch.sync_warp()
+        _load_slice(ctx, window, following, index)
+    factors = _factors(ctx, places, item, Int32(0), Int32(0))  # which are the same for every slice
+    return [value * factor for value, factor in zip(total, factors, strict=True)]

@@ -83,8 +83,11 @@ def _run_rounds(ctx: Context, window: Window, last: Boolean, scale_bits: Int32, 
         terms = _channel_terms(ctx, item)
         acc = [Float32(0.0)] * (2 * len(ctx.own_rows()))
         if busy:
-            acc = items.multiply(ctx, window, item, scale_bits)
-            scale_bits = items.load(ctx, window, index + WARPS)
+            if cutlass.const_expr(ctx.spec.refills):
+                acc = items.multiply_and_refill(ctx, window, item, index + WARPS)
+            else:
+                acc = items.multiply(ctx, window, item, scale_bits)
+                scale_bits = items.load(ctx, window, index + WARPS)
         if first > 0:  # the last round's accumulators have been read
             cute.arch.sync_threads()
         _store_acc(ctx, ctx.warp, acc)

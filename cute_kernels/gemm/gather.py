@@ -5,7 +5,7 @@ four slices at a time: formed for each copy, addresses would share one register,
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.gemm import scales
 from cute_kernels.gemm.context import Context
@@ -21,6 +21,7 @@ from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
 _PASS_ROWS = 4 * GATHER_WARPS
 _PREPARED_SLICES = 4
+_Sources = list[tuple[Int64, Boolean | bool]]  # the thread's address in each pass, and whether it is copied
 
 
 def _load_scales(ctx: Context, thread: Int32, tokens: list[Int32], step: Int32) -> list[Int32]:
@@ -44,24 +45,27 @@ def _store_scales(ctx: Context, thread: Int32, words: list[Int32], target: Int32
         memory.store_smem_word(target + 4 * (start + orientation_of(ctx).token_scale_slot(row)), word, wanted)
 
 
-def _copy_slice(
-    ctx: Context, thread: Int32, sources: list[Int64], target: Int32, k: Int32, which: int
-) -> None:
+def _is_copied(ctx: Context, thread: Int32, work: WorkTile, pass_: int) -> Boolean | bool:
+    """Skips rows past the tile's end if the weights have 4 bits, since a token is then as large as four."""
+    if ctx.spec.weights.by_group:
+        return work.rows - (thread >> 3) > pass_ * _PASS_ROWS
+    room = ctx.spec.tile.tokens - pass_ * _PASS_ROWS
+    return room >= _PASS_ROWS or thread >> 3 < room
+
+
+def _copy_slice(ctx: Context, thread: Int32, sources: _Sources, target: Int32, k: Int32, which: int) -> None:
     inside = k + which * SLICE < ctx.input_depth  # past K the weights are zero, but stale NaNs would survive
     row = thread >> 3
     swizzled = [target + row * SLICE_BYTES + 16 * ((thread ^ (row + shift)) & 7) for shift in (0, 4)]
-    for i, source in enumerate(sources):  # rows advance by 12, so their swizzle alternates
+    for i, (source, wanted) in enumerate(sources):  # rows advance by 12, so their swizzle alternates
         address = swizzled[i % 2] + i * _PASS_ROWS * SLICE_BYTES
-        room = ctx.spec.tile.tokens - i * _PASS_ROWS
-        memory.cp_async_16_prefetching(
-            address, source + which * SLICE_BYTES, inside, room >= _PASS_ROWS or row < room
-        )
+        memory.cp_async_16_prefetching(address, source + which * SLICE_BYTES, inside, wanted)
 
 
 def _fill_stage(
     ctx: Context,
     thread: Int32,
-    sources: list[Int64],
+    sources: _Sources,
     words: list[Int32],
     k: Int32,
     state: PipelineState,
@@ -92,7 +96,11 @@ def _gather_rows(ctx: Context, thread: Int32, work: WorkTile, state: PipelineSta
         tokens = [cute.arch.shuffle_sync(own_tokens[i // 8], 4 * (i % 8) + (lane >> 3)) for i in passes]
         words = _load_scales(ctx, thread, tokens, step)
         sources = [
-            memory.row_address(ctx.params.x + Int64(2 * k), token, ctx.params.x_pitch) for token in tokens
+            (
+                memory.row_address(ctx.params.x + Int64(2 * k), token, ctx.params.x_pitch),
+                _is_copied(ctx, thread, work, i),
+            )
+            for i, token in enumerate(tokens)
         ]
         for i in cutlass.range_constexpr(stages):
             if step + i < ctx.steps:

@@ -17,7 +17,6 @@ from cute_kernels.primitives.pipeline import PipelineState, initial_state
 from cute_kernels.primitives.scalar import divide_up
 from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
-_FETCHED_BYTES = 256  # of a row, by L2
 _FEWEST_WAVES = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
 
 
@@ -28,11 +27,8 @@ def _weight_coordinates(ctx: Context, work: WorkTile, k: Int32) -> tuple[Int32 |
 
 
 def _l2_policy(ctx: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
-    """Marks only the last slice that L2 fetches at once as evict-first, or it could be dropped unread."""
-    last = _FETCHED_BYTES // ctx.spec.slice_bytes - 1
-    return tma.l2_policy(
-        sole_reader & ((slice_ | last * ctx.scheduler.params.keep_output_in_l2) & last == last)
-    )
+    mask = ctx.scheduler.params.evict_first_mask
+    return tma.l2_policy(sole_reader & (slice_ & mask == mask))
 
 
 @cute.jit

@@ -7,6 +7,7 @@ shuffled between lanes, or repacked in memory.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from cutlass import Int32, cute
@@ -60,23 +61,26 @@ def input_place(spec: MatmulSpec, lane: Int32) -> LanePlace:
 
 
 def _decoded(ctx: Matmul, loads: Iterator[Vector], groups: GroupPlace) -> Iterator[Vector]:
-    dtype, element = decoded_dtype(ctx.spec), ctx.spec.weights.element
+    dtype, weights = decoded_dtype(ctx.spec), ctx.spec.weights
     halves = [run_groups(ctx, dtype, *groups, half) for half in range(2)]
     for words in loads:
         for run in (words[:2], words[2:]):
-            upper, lower = (decode_word(element, dtype, run[half], next(halves[half])) for half in range(2))
+            upper, lower = (decode_word(weights, dtype, run[half], next(halves[half])) for half in range(2))
             yield from ([upper[j], lower[j], upper[j + 1], lower[j + 1]] for j in range(0, len(upper), 2))
 
 
 def a_fragments(
-    ctx: Matmul, dtype: str, address_of: Callable[[int], Int32], groups: GroupPlace
+    ctx: Matmul, dtype: str, address_of: Callable[[int], Int32], groups: GroupPlace, ahead: bool = False
 ) -> Iterator[Vector]:
     """Yields a strip of 16 rows, for each MMA of `dtype` along one slice.
 
-    `address_of(byte)` is the lane's `weight_byte`, that many bytes into the slice.
+    `address_of(byte)` is the lane's `weight_byte`, that many bytes into the slice. With `ahead`, each load
+    is made one early: the assembler moves none across a WGMMA's fence or wait.
     """
     spec = ctx.spec
-    loads = (ldmatrix_x4(address_of(byte)) for byte in range(0, spec.slice_bytes, MMA_BYTES))
+    loads: Iterator[Vector] = (ldmatrix_x4(address_of(k)) for k in range(0, spec.slice_bytes, MMA_BYTES))
+    if ahead:
+        loads = (words for words, _ in pairwise(chain(loads, [[]])))
     element = decoded_dtype(spec) if spec.weights.by_group else spec.weights.element
     for words in _decoded(ctx, loads, groups) if spec.weights.by_group else loads:
         yield from widen_fragments(element, dtype, words)

@@ -24,8 +24,10 @@ from cute_kernels.specs.formats import FP8_SCALE_CODES, WeightFormat
 
 _BIAS = 127  # of the exponents of ue8m0, bf16 and fp32
 # In bf16, e2m1's bits give 2**-126 of its value. Its scale makes up for half of that, so that large
-# scales stay finite and small products normal.
+# scales stay finite and small products normal. Symmetric INT4 is left short by as much.
 _BFLOAT16_BOOST = 63
+_BFLOAT16_SUBNORMAL_SHIFT = 133  # the least bf16 is 2**-133
+_SIGN = 0x8000
 _E5M2_BIAS = 15
 _E5M2_OFFSET = FP8_SCALE_CODES.start - 2  # a scale's code less this is the e5m2 exponent of its code 1.0
 _INTEGER_BASE = {"bfloat16": 0x4300, "float16": 0x6400}  # 128 and 1024, whose last bit counts 1
@@ -38,11 +40,17 @@ class Group(NamedTuple):
 
     scale: Int32  # in both halves, in the type that is decoded to; or for e5m2, the ue8m0 code
     zero_point: Int32 | None = None  # in the low nibble
+    high_scale: Int32 | None = None  # for a byte's high nibble, if it is decoded in place
+    offset: Int32 | None = None  # what is then added
+
+
+def _is_subnormal_int4(weights: WeightFormat, dtype: str) -> bool:
+    return weights.element == "int4" and dtype == "bfloat16" and not weights.zero_points
 
 
 def missing_factor(weights: WeightFormat, dtype: str) -> float:
     """Returns the power of two that weights lack once they are decoded for an input of this type."""
-    if weights.element != "e2m1" or dtype == "float16":
+    if dtype == "float16" or not weights.by_group or weights.zero_points:
         return 1.0
     return 2.0 ** (_BFLOAT16_BOOST if dtype == "bfloat16" else _E5M2_OFFSET + _E5M2_BIAS - _BIAS)
 
@@ -70,20 +78,46 @@ def _e4m3_pair(dtype: str, word: Int32, lane: Int32) -> Int32:
     return _times_power_of_two(dtype, _times_power_of_two(dtype, tiny, 120), _BFLOAT16_BOOST)
 
 
-def scales_of(stored: str, dtype: str, words: Iterable[Int32], lane: Int32) -> Iterator[Int32]:
-    """Yields the lane's `Group.scale`s, from the words of a row's stored scales."""
+def _scale_pairs(stored: str, dtype: str, word: Int32, lane: Int32) -> Iterable[Int32]:
+    if stored == "ue8m0":
+        return _ue8m0_pairs(dtype, word)
+    if stored == "e4m3":
+        return [_e4m3_pair(dtype, word, lane)]
+    return [word if stored == dtype else scalar.pack(dtype, *scalar.unpack(stored, word))]
+
+
+def _subnormal_terms(scales: Int32) -> dict[str, Int32]:
+    """Returns the fields of a `Group` that `_subnormal_integers` needs. None of them is rounded."""
+    exponent = _BFLOAT16_SUBNORMAL_SHIFT - _BFLOAT16_BOOST
+    offset = _SIGN | (_BIAS + 3 - _BFLOAT16_BOOST) << 7  # minus the zero point, which is 2**3
+    return {
+        "scale": _times_power_of_two("bfloat16", scales, exponent),
+        "high_scale": _times_power_of_two("bfloat16", scales, exponent - 4),
+        "offset": packed_operation("mul", "bfloat16", scales, in_both_halves(offset)),
+    }
+
+
+def groups_of(weights: WeightFormat, dtype: str, words: Iterable[Int32], lane: Int32) -> Iterator[Group]:
+    """Yields the lane's groups, without zero points, from the words of a row's stored scales."""
+    assert weights.scales is not None
     for word in words:
         if dtype == "e5m2":
-            yield from (permute_bytes(word, Int32(0), 0x4440 + byte) for byte in range(4))
+            yield from (Group(permute_bytes(word, Int32(0), 0x4440 + byte)) for byte in range(4))
             continue
-        pairs: Iterable[Int32]
-        if stored == "ue8m0":
-            pairs = _ue8m0_pairs(dtype, word)
-        elif stored == "e4m3":
-            pairs = [_e4m3_pair(dtype, word, lane)]
-        else:
-            pairs = [word if stored == dtype else scalar.pack(dtype, *scalar.unpack(stored, word))]
-        yield from (broadcast_half(pair, half) for pair in pairs for half in range(2))
+        for pair in _scale_pairs(weights.scales.dtype, dtype, word, lane):
+            terms = _subnormal_terms(pair) if _is_subnormal_int4(weights, dtype) else {"scale": pair}
+            for half in range(2):
+                yield Group(**{name: broadcast_half(term, half) for name, term in terms.items()})
+
+
+def _subnormal_integers(word: Int32, group: Group) -> Iterator[Int32]:
+    """Reads each code where it lies in its byte, since the first 256 bf16 values are evenly spaced.
+
+    One FMA then scales and centres it, with one rounding. No other zero point times a scale is exact.
+    """
+    for nibbles in (word, word >> 8):
+        for mask, scale in [(0x0F, group.scale), (0xF0, group.high_scale)]:
+            yield scalar.packed_fma("bfloat16", nibbles & in_both_halves(mask), scale, group.offset)
 
 
 def _integers(dtype: str, word: Int32, zero_point: Int32 | None) -> Iterator[Int32]:
@@ -98,11 +132,10 @@ def _integers(dtype: str, word: Int32, zero_point: Int32 | None) -> Iterator[Int
 
 
 def _e2m1_to_bfloat16(word: Int32) -> Iterator[Int32]:
-    """Copies each code to two places by multiplying, and keeps one copy's sign and the other's magnitude."""
-    for nibbles in (word, word >> 8):
-        for shift in (0, 4):
-            copies = (nibbles & in_both_halves(0xF << shift)) * ((1 << 12 | 1 << 6) >> shift)
-            yield copies & in_both_halves(0x81C0)
+    """Moves the signs of a byte's two codes six bits away from their magnitudes, as bf16 has them."""
+    for signs, magnitudes in [(word << 8, word << 2), (word, word >> 6)]:
+        both = scalar.select_bits(in_both_halves(0x8800), signs, magnitudes)
+        yield from (code & in_both_halves(0x81C0) for code in (both << 4, both))
 
 
 def _e2m1_to_float16(word: Int32) -> Iterator[Int32]:
@@ -113,7 +146,7 @@ def _e2m1_to_float16(word: Int32) -> Iterator[Int32]:
 
     for j in range(4):
         magnitudes = moved(9 - 4 * j) & in_both_halves(0x0E00)
-        tiny = mask_and_set(moved(12 - 4 * j), in_both_halves(0x8000), magnitudes)
+        tiny = mask_and_set(moved(12 - 4 * j), in_both_halves(_SIGN), magnitudes)
         yield _times_power_of_two("float16", tiny, 14)
 
 
@@ -136,11 +169,13 @@ def _e2m1_to_e5m2(word: Int32, scale: Int32) -> Vector:
     ]
 
 
-def decode_word(element: str, dtype: str, word: Int32, group: Group) -> Vector:
+def decode_word(weights: WeightFormat, dtype: str, word: Int32, group: Group) -> Vector:
     """Returns eight scaled weights, as four words of a 16-bit type or two of "e5m2"."""
     if dtype == "e5m2":
         return _e2m1_to_e5m2(word, group.scale)
-    if element == "int4":
+    if _is_subnormal_int4(weights, dtype):
+        return list(_subnormal_integers(word, group))
+    if weights.element == "int4":
         pairs = _integers(dtype, word, group.zero_point)
     else:
         pairs = _e2m1_to_bfloat16(word) if dtype == "bfloat16" else _e2m1_to_float16(word)

@@ -115,6 +115,11 @@ def permute_bytes(low: Int32, high: Int32, selector: Int32 | int) -> Int32:
     return ptx("prmt.b32 out0, in0, in1, in2;", low, high, Int32(selector), returns=(Int32,))
 
 
+def select_bits(mask: Int32, a: Int32, b: Int32) -> Int32:
+    """Returns the bits of `a` where the mask is set, and those of `b` elsewhere."""
+    return ptx("lop3.b32 out0, in0, in1, in2, 0xE4;", a, b, mask, returns=(Int32,))
+
+
 def mask_and_set(word: Int32, mask: Int32, bits: Int32) -> Int32:
     """Returns `word & mask | bits` in one instruction. Given two constants, the compiler would take two."""
     return ptx("lop3.b32 out0, in0, in1, in2, 0xEA;", word, mask, bits, returns=(Int32,))
@@ -149,6 +154,10 @@ def packed_operation(operation: str, dtype: str, a: Int32, b: Int32) -> Int32:
     """Applies "mul" or "sub" to both 16-bit halves of two words."""
     code = f"{{ .reg .b32 b; mov.b32 b, in1; {operation}.rn.{_SUFFIX[dtype]}x2 out0, in0, b; }}"
     return ptx(code, a, b, returns=(Int32,))  # by way of a register, since `b` may be a constant
+
+
+def packed_fma(dtype: str, a: Int32, b: Int32, c: Int32) -> Int32:
+    return ptx(f"fma.rn.{_SUFFIX[dtype]}x2 out0, in0, in1, in2;", a, b, c, returns=(Int32,))
 
 
 def e4m3_to_float16(codes: Int32) -> Sequence[Int32]:

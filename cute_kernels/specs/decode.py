@@ -163,6 +163,14 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
 class DecodeSpec(DecodeLayout):
     choices: Choices
     converts_input: ActivationFormat | None = None  # which then arrives in 16 bits, and in its natural order
+    # Each slice of an item is waited for by itself, and loaded anew as soon as it has been multiplied.
+    # That is only for 4-bit weights, whose scales travel with their slices, and for one window.
+    refills: bool = False
+
+    @property
+    def has_one_window(self) -> bool:
+        """Returns whether one window is known to hold all of the input."""
+        return self.refills or self.slices == LONG_ITEM_SLICES
 
     @property
     def packs_input(self) -> bool:

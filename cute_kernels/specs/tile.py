@@ -9,7 +9,8 @@ MMA_ROWS = 64  # the M of one WGMMA: 16 for each warp
 TOKEN_STEP = 16  # a tile's width is a multiple of this
 _MAX_TOKENS = 256  # the largest N of a WGMMA
 _MAX_STAGE_BYTES = 80 * 1024  # so that two stages fit beside any epilogue
-_MAX_ACCUMULATORS = {1: 160, 2: 64}  # of a thread, by the blocks on an SM
+# Of a thread, by the blocks on an SM and the warpgroups on a tile.
+_MAX_ACCUMULATORS = {(1, 1): 160, (1, 2): 160, (2, 1): 64, (2, 2): 32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,8 @@ class Tile:
         schedule: "single": one warpgroup multiplies. "cooperative": two share each tile's
             channels. "pingpong": two take tiles in turn, so one's epilogue overlaps the
             other's MMAs. "tokenwise": two share each tile's tokens, in steps of 64.
-        blocks_per_sm: Resident blocks. They divide the SM's shared memory between them.
+        blocks_per_sm: Resident blocks. They divide the SM's shared memory between them. Two may be
+            "single", or for 4-bit weights "cooperative".
         mainloop: The matrix instructions. "wgmma" needs Hopper and "tcgen05" Blackwell, and "mma" runs
             on both. "auto" is "wgmma" on Hopper, and "mma" on Blackwell.
     """
@@ -37,14 +39,13 @@ class Tile:
     mainloop: str = "auto"
 
     def __post_init__(self) -> None:
-        single = self.schedule == "single"
         allowed = {
             "mainloop": ("auto", "wgmma", "mma", "tcgen05"),
             "schedule": SCHEDULES,
             "tokens": tuple(range(TOKEN_STEP, _MAX_TOKENS + 1, TOKEN_STEP)),
             "channels": (128, 256) if self.schedule == "cooperative" else (64, 128),
             "depth": (32, 64, 128),
-            "blocks_per_sm": (1, 2) if single else (1,),
+            "blocks_per_sm": (1, 2) if self.schedule in SCHEDULES[:2] else (1,),
         }
         if self.schedule == "tokenwise":
             allowed |= {"tokens": (2 * MMA_ROWS,), "channels": (256,)}
@@ -59,7 +60,7 @@ class Tile:
             if type(value) is not type(values[0]) or value not in values:
                 raise ValueError(f"Tile: {name}={value!r} must be one of {values}")
         accumulators = self.tokens * self.channels // (WARPGROUP * self.warpgroups_per_tile)
-        room = _MAX_ACCUMULATORS[self.blocks_per_sm]
+        room = _MAX_ACCUMULATORS[self.blocks_per_sm, self.warpgroups_per_tile]
         if accumulators > room:
             raise ValueError(f"Tile {self} needs {accumulators} accumulators a thread; {room} fit")
         stage = 2 * self.depth * (self.tokens + self.channels)

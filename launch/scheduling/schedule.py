@@ -7,6 +7,8 @@ from cute_kernels.specs.decode import SHORT_ITEM_SLICES
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.tile import Tile
 
+LONGEST_FETCH, SHORTEST_FETCH = 256, 64  # bytes that L2 can be told to read from memory at once
+
 
 class Combine(Enum):
     """How a token's rows become one."""
@@ -39,7 +41,7 @@ class GemmSchedule(NamedTuple):
     converts_output: bool = False  # its epilogue quantises or interleaves h
     tma_store: bool = False
     keep_output_in_l2: bool = False
-    fetches_slice_pairs: bool = True  # L2 reads two slices of a weight row from memory at once
+    fetched_bytes: int = LONGEST_FETCH  # of a weight row, that L2 reads from memory at once
 
     def __str__(self) -> str:
         notes = {
@@ -48,7 +50,7 @@ class GemmSchedule(NamedTuple):
             "converts its output": self.converts_output,
             "stores by TMA": self.tma_store,
             "keeps its output in L2": self.keep_output_in_l2,
-            "fetches slices singly": not self.fetches_slice_pairs,
+            f"fetches {self.fetched_bytes} bytes at once": self.fetched_bytes != LONGEST_FETCH,
         }
         return ", ".join([str(self.tile), *(note for note, applies in notes.items() if applies)])
 
@@ -72,10 +74,16 @@ class TiledSchedule(NamedTuple):
         return f"path: tiled\nsort: {self.sort}\nGEMM1: {self.gemm1}; {source}\nGEMM2: {self.gemm2}"
 
 
+def _items(slices: int, refills: bool) -> str:
+    return f"items of {slices} slices" + (", refilled one by one" if refills else "")
+
+
 class DecodeSchedule(NamedTuple):
     teams: int  # of blocks, each with one token, or 0 if all blocks take all tokens
     gemm1_slices: int = SHORT_ITEM_SLICES  # in an item
     gemm2_slices: int = SHORT_ITEM_SLICES
+    gemm1_refills: bool = False  # each slice of an item is loaded anew as soon as it has been multiplied
+    gemm2_refills: bool = False
     converts_h: bool = False  # GEMM1 interleaves h, or quantises it by a static scale
     rows_in_smem: bool = False  # GEMM2 keeps its rows there until it sums them
 
@@ -85,8 +93,10 @@ class DecodeSchedule(NamedTuple):
             if self.teams
             else "all blocks take all tokens"
         )
-        first = f"items of {self.gemm1_slices} slices" + (", converts its output" if self.converts_h else "")
-        second = f"items of {self.gemm2_slices} slices" + (
+        first = _items(self.gemm1_slices, self.gemm1_refills) + (
+            ", converts its output" if self.converts_h else ""
+        )
+        second = _items(self.gemm2_slices, self.gemm2_refills) + (
             ", rows stay in shared memory" if self.rows_in_smem else ""
         )
         return f"path: decode, {blocks}\nGEMM1: {first}\nGEMM2: {second}"

@@ -1,6 +1,9 @@
 """Decides how the sort and the two tiled GEMMs run."""
 
+import math
+
 from cute_kernels.specs.formats import SCALE_BLOCK
+from cute_kernels.specs.matmul import SLICE_BYTES
 from cute_kernels.specs.routing import SortSpec
 from cute_kernels.specs.tile import Tile
 from launch.problem.gpu import Gpu
@@ -9,7 +12,15 @@ from launch.problem.routing import Logits, Routing
 from launch.problem.shape import LayerShape
 from launch.problem.tactic import Tactic
 from launch.problem.weights import Matrix
-from launch.scheduling.schedule import Combine, CombineSchedule, GemmSchedule, SortSchedule, TiledSchedule
+from launch.scheduling.schedule import (
+    LONGEST_FETCH,
+    SHORTEST_FETCH,
+    Combine,
+    CombineSchedule,
+    GemmSchedule,
+    SortSchedule,
+    TiledSchedule,
+)
 from launch.scheduling.tiles import resolve_tile
 
 ONE_LAUNCH_ROWS = 8192  # up to here, counting all choices in every block is faster than a second launch
@@ -33,6 +44,11 @@ def _raster_tiles(gpu: Gpu, matrix: Matrix, tile: Tile, shape: LayerShape) -> in
     return max(1, min(_MOST_RASTER_TILES, gpu.resident_l2_bytes // tile_bytes))
 
 
+def _fetched_bytes(matrix: Matrix, most: int = LONGEST_FETCH) -> int:
+    """Returns a fetch that divides the rows' pitch. Any other would bring parts of slices too early."""
+    return max(SHORTEST_FETCH, math.gcd(most, matrix.data.dtype.itemsize * matrix.data.strides[1]))
+
+
 def spans_scale_blocks(tile: Tile, gated: bool) -> bool:
     """Returns whether a tile of GEMM1 has all the columns of h that share a block scale."""
     return tile.channels // (2 if gated else 1) % SCALE_BLOCK == 0
@@ -54,6 +70,7 @@ def select_gemm1(
         scale_span=_RAGGED_SCALE_SPAN if is_ragged else SCALE_BLOCK,
         converts_output=h is not None
         and (not h.has_dynamic_scales or (h.by_block and spans_scale_blocks(tile, shape.gated))),
+        fetched_bytes=_fetched_bytes(w13),
     )
 
 
@@ -64,12 +81,13 @@ def select_gemm2(
     is_atomic = combine.method is Combine.ATOMIC
     scatters = is_atomic or combine.method is Combine.SCATTER
     fits_in_l2 = 2 * rows * combine.slab_columns <= _MOST_KEPT_OUTPUT * gpu.resident_l2_bytes
+    fetches_singly = is_atomic and w2.row_words <= _SINGLE_FETCH_WORDS
     return GemmSchedule(
         tile,
         _raster_tiles(gpu, w2, tile, shape),
         tma_store=tile.schedule == "tokenwise" and w2.row_words <= _SHORT_ROW_WORDS and not scatters,
         keep_output_in_l2=is_atomic or fits_in_l2,
-        fetches_slice_pairs=not is_atomic or w2.row_words > _SINGLE_FETCH_WORDS,
+        fetched_bytes=_fetched_bytes(w2, SLICE_BYTES if fetches_singly else LONGEST_FETCH),
     )
 
 

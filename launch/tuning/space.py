@@ -53,19 +53,15 @@ FP8_TILES = (
 )
 
 # The same for weights that are converted in registers. One warpgroup on an SM cannot convert them as fast
-# as memory delivers them.
+# as memory delivers them, so narrow tiles have two or four.
 FOUR_BIT_TILES = (
     Tile(tokens=16, channels=64, blocks_per_sm=2),
-    Tile(tokens=16, channels=128, blocks_per_sm=2),
-    Tile(tokens=16, channels=128, depth=32, blocks_per_sm=2),
     Tile(tokens=16, channels=128, schedule="cooperative"),
-    Tile(tokens=16, channels=256, schedule="cooperative"),
-    Tile(tokens=32, channels=128, depth=32, blocks_per_sm=2),
+    Tile(tokens=16, channels=128, schedule="cooperative", blocks_per_sm=2),
+    Tile(tokens=32, channels=128, schedule="cooperative", blocks_per_sm=2),
     Tile(tokens=32, channels=256, schedule="cooperative"),
     Tile(tokens=48, channels=128, depth=32, blocks_per_sm=2),
-    Tile(tokens=64, channels=256, depth=32, schedule="cooperative"),
-    Tile(tokens=128, channels=128, depth=32, schedule="pingpong"),
-    Tile(tokens=160, channels=128, depth=32, schedule="pingpong"),
+    Tile(tokens=64, channels=128, depth=32, schedule="cooperative", blocks_per_sm=2),
     Tile(tokens=128, channels=256, depth=32, schedule="cooperative"),
     Tile(tokens=160, channels=256, depth=32, schedule="cooperative"),
 )

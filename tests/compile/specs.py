@@ -14,6 +14,7 @@ FP8, INT8 = WeightFormat("e4m3", Scales(1, None)), WeightFormat("int8", Scales(1
 MXFP4 = WeightFormat("e2m1", Scales(1, 32, "ue8m0", alignment=1))
 NVFP4 = WeightFormat("e2m1", Scales(1, 16, "e4m3", alignment=8), global_scale=True)
 INT4 = WeightFormat("int4", Scales(1, 128, "float16", alignment=4), zero_points=True)
+SYMMETRIC_INT4 = WeightFormat("int4", Scales(1, 32, "bfloat16", alignment=8))
 
 
 def operands(dtype="bfloat16", weights=None, weight_only=False):

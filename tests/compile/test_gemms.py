@@ -31,6 +31,7 @@ from tests.compile.specs import (
     NVFP4,
     SILU,
     STATIC,
+    SYMMETRIC_INT4,
     UE8M0_FP8,
     operands,
 )
@@ -123,6 +124,7 @@ CONVERTING = using(
         gemm2(FOUR_BIT_TILES[-1], weights=MXFP4),
         gemm1(FOUR_BIT_TILES[1], weights=NVFP4, weight_only=True, dtype="float16"),
         gemm2(FOUR_BIT_TILES[0], weights=INT4, weight_only=True, scatter=True),
+        gemm1(FOUR_BIT_TILES[3], weights=SYMMETRIC_INT4, weight_only=True, converted_output=INTERLEAVED),
         gemm1(WEIGHT_ONLY_BLOCK_TILES[-1], weights=BLOCK_FP8, weight_only=True),
     ],
 )

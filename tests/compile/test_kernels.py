@@ -72,7 +72,7 @@ DECODE = {
     "decode y, MXFP4 by FP8": dataclasses.replace(
         gemm2(weights=MXFP4, converts_input=FP8_INTERLEAVED), input=window_format(MXFP4, FP8_INTERLEAVED)
     ),
-    "decode y, NVFP4": gemm2(weights=NVFP4, weight_only=True, single_token=True),
+    "decode y, NVFP4": gemm2(weights=NVFP4, weight_only=True, single_token=True, refills=True),
     "decode rows": gemm2(combines=False, weights=FP8, converts_input=STATIC),
 }
 PORTABLE = {

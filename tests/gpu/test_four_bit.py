@@ -19,6 +19,7 @@ from tests.gpu.support import DECODE, HALVES, SMALL, assert_same, both, run_pois
 from tests.gpu.test_layer import ids_with_loads
 
 NARROW = both(tokens=32, channels=256, depth=32, schedule="cooperative")  # its slices are half as long
+CROWDED = both(tokens=16, channels=128, schedule="cooperative", blocks_per_sm=2)
 PORTABLE = Tactic(
     gemm1=Tile(tokens=16, channels=128, depth=32, mainloop="mma"),
     gemm2=Tile(tokens=16, channels=64, mainloop="mma"),
@@ -55,6 +56,11 @@ def test_rows_of_scales_with_every_alignment(variant, hidden, inter):
     check_paths(quantized_experts(variant, 3, hidden, inter))
 
 
+@pytest.mark.parametrize("variant", ["mxfp4", "mxfp4 fp8", "int4 g32"])
+def test_teams_whose_warps_refill_their_slices_for_several_rounds(variant):
+    check_paths(quantized_experts(variant, 64, 2880, 736), top_k=4, paths=[(1, DECODE), (2, DECODE)])
+
+
 @pytest.mark.parametrize("variant", ["mxfp4", "mxfp4 fp8", "int4 g32 zero_points"])
 def test_the_steps_have_the_layers_bits(variant):
     experts = quantized_experts(variant, 8, 1408, 640)
@@ -69,10 +75,12 @@ def test_the_steps_have_the_layers_bits(variant):
 @pytest.mark.parametrize(
     ("tile", "variant"),
     [
-        *zip(FOUR_BIT_TILES, itertools.cycle(["mxfp4", "nvfp4", "int4 g32 zero_points"])),
+        *zip(FOUR_BIT_TILES, itertools.cycle(["mxfp4", "nvfp4", "int4 g32 zero_points", "int4 g32"])),
         *((tile, "mxfp4 fp8") for tile in FOUR_BIT_TILES[::3]),
         *((dataclasses.replace(tile, mainloop="mma"), "mxfp4") for tile in PORTABLE_FOUR_BIT_TILES),
         (Tile(tokens=32, channels=64, depth=128), "mxfp4"),
+        (Tile(tokens=48, channels=128, depth=32, schedule="pingpong"), "mxfp4"),
+        (dataclasses.replace(CROWDED.gemm1, mainloop="mma"), "mxfp4"),
     ],
     ids=str,
 )
@@ -113,9 +121,10 @@ def test_tensors_that_are_slices_of_larger_ones(variant):
         assert_same(actual, run_poisoned(*inputs, whole, tactic=tactic))
 
 
-def every_code_and_scale(quant, input_quant, dtype):
+def every_code_and_scale(variant, dtype):
     """Returns experts of one 256 x 256 matrix, which has every code in every place of a run."""
     rows, columns = torch.arange(256)[:, None], torch.arange(256)
+    quant, input_quant = variant.split()[0], "fp8" if "fp8" in variant else "auto"
     stored = Stored(pack((rows + columns + columns // 16) % 16)[None])
     if quant == "mxfp4":
         low, high = (111, 138) if input_quant == "fp8" or dtype == torch.float16 else (66, 190)
@@ -123,6 +132,10 @@ def every_code_and_scale(quant, input_quant, dtype):
     elif quant == "nvfp4":
         scales = ((16 * rows + columns[:16]) % 127).byte()[None]
         stored = stored._replace(scales=scales, global_scales=torch.tensor([0.5]))
+    elif "zero_points" not in variant:
+        octaves = 8 if dtype == torch.float16 else 55
+        powers = 2.0 ** torch.randint(-octaves, octaves, (1, 256, 8))
+        stored = stored._replace(scales=((1 + torch.rand(1, 256, 8)) * powers * (-1) ** rows).to(dtype))
     else:
         zero_points = torch.randint(-(2**31), 2**31, (1, 32, 8)).int()
         stored = stored._replace(scales=(torch.rand(1, 256, 8) - 0.5).to(dtype), zero_points=zero_points)
@@ -131,14 +144,9 @@ def every_code_and_scale(quant, input_quant, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize(
-    ("quant", "input_quant"), [("mxfp4", "auto"), ("mxfp4", "fp8"), ("nvfp4", "auto"), ("int4", "auto")]
-)
-def test_every_code_is_decoded_exactly_in_every_place(quant, input_quant, dtype):
-    experts, offsets = (
-        every_code_and_scale(quant, input_quant, dtype),
-        torch.tensor([0, 256], dtype=torch.int32),
-    )
+@pytest.mark.parametrize("variant", ["mxfp4", "mxfp4 fp8", "nvfp4", "int4", "int4 zero_points"])
+def test_every_code_is_decoded_exactly_in_every_place(variant, dtype):
+    experts, offsets = every_code_and_scale(variant, dtype), torch.tensor([0, 256], dtype=torch.int32)
     for tactic in [NARROW, PORTABLE]:
         columns = launch.grouped_gemm2(torch.eye(256, dtype=dtype), offsets, experts, tactic=tactic)
         assert_same(columns, matrix_of(experts, "w2", 0, torch.float32).T.to(dtype))

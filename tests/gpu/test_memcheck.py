@@ -19,7 +19,7 @@ from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
 from tests.gpu import support
 from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.support import CANDIDATES, DECODE, FAMILIES, make_experts, make_inputs
-from tests.gpu.test_four_bit import PATHS
+from tests.gpu.test_four_bit import CROWDED, PATHS
 from tests.gpu.test_norm import scale_for
 
 
@@ -115,7 +115,7 @@ def run_weight_only():
 def run_four_bit():
     for variant in ["mxfp4", "mxfp4 fp8", "nvfp4", "int4 g32 zero_points"]:
         experts = quantized_experts(variant, 5, 352, 96)
-        for tokens, tactic in PATHS:
+        for tokens, tactic in [*PATHS, (150, CROWDED)]:
             launch.fused_experts(*uneven_inputs(tokens, experts, 3), experts, tactic=tactic)
 
 

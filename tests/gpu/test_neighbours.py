@@ -11,6 +11,7 @@ from tests.gpu import support
 from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.neighbour import wrong_beside_noise
 from tests.gpu.support import DECODE, both, make_experts
+from tests.gpu.test_four_bit import CROWDED
 
 TILES = [
     {"tokens": 16, "channels": 64, "depth": 128},
@@ -65,3 +66,8 @@ def test_weights_that_are_converted_in_registers(tokens, tactic, variant):
     experts = experts_in(variant)
     layer = functools.partial(launch.fused_experts, *uneven_inputs(tokens, experts), experts, tactic=tactic)
     assert wrong_beside_noise(layer, 2000) == 0
+
+
+@pytest.mark.parametrize("variant", ["mxfp4", "int4 g32"])
+def test_two_cooperative_blocks_on_an_sm(variant):
+    test_weights_that_are_converted_in_registers(138, CROWDED, variant)

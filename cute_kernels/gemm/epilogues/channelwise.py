@@ -53,7 +53,7 @@ class ChannelwiseEpilogue(Invariant):
         self.column_offset = self.leader * self.columns if spec.tile.warpgroups_per_tile > 1 else 0
         self.buffer_bytes = members * spec.epilogue_sizes.buffer_bytes
         self.chunk_tokens = self.buffer_bytes // (2 * self.columns)
-        self.staging = ctx.smem + spec.smem.staging + self.leader * (2 * spec.epilogue_sizes.buffer_bytes)
+        self.staging = ctx.smem + spec.smem.staging + self.leader * spec.epilogue_sizes.staging_bytes
         self.terms = ctx.smem + spec.smem.terms + warpgroup * spec.epilogue_sizes.terms_bytes
         self.targets = self._term(len(spec.token_terms))
 

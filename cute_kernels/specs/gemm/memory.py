@@ -75,7 +75,11 @@ def epilogue_sizes(spec: TiledMatmul) -> EpilogueSizes:
             buffer_bytes, panels, staging_bytes, 4 * spec.tile.channels * len(spec.channel_terms)
         )
     words = len(spec.token_terms) + (1 if spec.scatter else 0)
-    return EpilogueSizes(buffer_bytes, panels, 2 * buffer_bytes, 4 * spec.tile.tokens * words)
+    staging_bytes = 2 * buffer_bytes
+    if spec.weights.by_group:  # few of their stages fit, so a small output takes no more than it needs
+        output_bytes = 2 * spec.tile.tokens * spec.tile_columns // spec.tile.warpgroups_per_tile
+        staging_bytes = min(staging_bytes, output_bytes)
+    return EpilogueSizes(buffer_bytes, panels, staging_bytes, 4 * spec.tile.tokens * words)
 
 
 def scale_sizes(spec: TiledMatmul) -> ScaleSizes:

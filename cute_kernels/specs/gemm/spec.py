@@ -18,7 +18,7 @@ _FEWEST_STAGES = 2
 class SchedulerParams(NamedTuple):
     raster_tiles: Int = 0  # token tiles that sweep an expert's weights together
     slab_tiles: Int = 0  # column tiles that an atomic GEMM finishes for all experts before it goes on
-    keep_output_in_l2: Int = 0  # 1 if weights should be evicted to make room for the output
+    evict_first_mask: Int = 0  # a row's slices whose numbers have all these bits are marked evict-first
     counter: Address = 0  # if not 0, an int32 that starts as 0, from which blocks claim their tiles
 
 
@@ -90,6 +90,8 @@ class GemmSpec(TiledMatmul):
             return "a tokenwise tile cannot convert the weights, as 4-bit and weight-only experts need"
         if self.tile.depth < SLICE and not self.weights.by_group:
             return f"depth={self.tile.depth} is only for 4-bit weights"
+        if self.blocks_per_sm > 1 and self.warps.consumers > 1 and not self.weights.by_group:
+            return "two cooperative blocks on an SM are only for 4-bit weights"
         if self.promotes and not self.fits_partial_accs(1, self.tile.tokens):
             return "it leaves no registers for the partial accumulators that FP8 needs"
         if self.smem.stages < _FEWEST_STAGES:

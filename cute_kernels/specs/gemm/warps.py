@@ -43,7 +43,9 @@ def _producer_arrivals(spec: TiledMatmul) -> int:
 def _registers(spec: TiledMatmul, threads: int) -> Registers | None:
     if threads <= 2 * WARPGROUP:
         return None
-    initial = SM_REGISTERS // threads // _REGISTER_STEP * _REGISTER_STEP
+    initial = SM_REGISTERS // (threads * spec.tile.blocks_per_sm) // _REGISTER_STEP * _REGISTER_STEP
+    if spec.tile.blocks_per_sm > 1:
+        return Registers(initial, consumer=96, producer=48)
     if spec.mainloop.in_tensor_memory:
         return Registers(initial, consumer=208, producer=72, issuer=24)
     is_lean = not spec.gather or spec.tile.tokens <= _MOST_LEAN_GATHER

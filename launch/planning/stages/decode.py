@@ -72,6 +72,7 @@ class DecodeExperts:
             x,
             h,
             slices=self._schedule.gemm1_slices,
+            refills=self._schedule.gemm1_refills,
             gather=True,
             converted_output=output,
         )
@@ -94,7 +95,13 @@ class DecodeExperts:
         w2 = self._problem.weights.w2
         rows = scratch_rows(self._plan, "rows", self._problem.rows, w2.columns)
         spec, params = self._describe(
-            DecodeGemm2Spec, w2, h, rows, slices=self._schedule.gemm2_slices, **fields
+            DecodeGemm2Spec,
+            w2,
+            h,
+            rows,
+            slices=self._schedule.gemm2_slices,
+            refills=self._schedule.gemm2_refills,
+            **fields,
         )
         self._plan.add(Launch(spec, self._blocks, DecodeGemm2Params(params, combine), teams=self._teams))
         return rows

@@ -7,7 +7,7 @@ from cute_kernels.specs.base import ceil_div, round_up
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.memory import PANEL_ROWS
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, SchedulerParams
-from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
+from cute_kernels.specs.matmul import SLICE
 from cute_kernels.specs.tile import Tile
 from launch.planning.matmul import Order, Slab, matmul_params
 from launch.planning.plan import BoxLayout, Launch, Plan, Ref, TensorMap, named
@@ -43,10 +43,9 @@ def _spec(matrix: Matrix, dtype: str, weighted: bool, schedule: GemmSchedule, va
 
 
 @functools.lru_cache(maxsize=4096)
-def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetches_slice_pairs: bool) -> TensorMap:
+def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetched: int) -> TensorMap:
     """Returns the map whose boxes are a slice of a tile's weight rows, among those of the slab's columns."""
-    data, fetched = matrix.data, SLICE_BYTES * (2 if fetches_slice_pairs else 1)
-    words, channels = min(SLICE, tile.depth), tile.channels
+    data, words, channels = matrix.data, min(SLICE, tile.depth), tile.channels
     row = data.dtype.itemsize * data.strides[1]
     rows = slab.columns * (2 if matrix.pairs else 1)
     expert = data.dtype.itemsize * data.strides[0] if matrix.experts > 1 else rows * row
@@ -60,6 +59,11 @@ def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetches_slice_pairs: boo
     box = (words, _PAIR_ROWS, 2, channels // (2 * _PAIR_ROWS), 1)
     layout = BoxLayout(sizes, (column, pair, _PAIR_ROWS * column, expert), box, fetched)
     return TensorMap(named(data.name).plus(slab.first * column), layout)
+
+
+def _evict_first_mask(spec: GemmSpec, schedule: GemmSchedule) -> int:
+    """Picks only the last slice that L2 fetches at once, or it could be dropped unread."""
+    return 0 if schedule.keep_output_in_l2 else ceil_div(schedule.fetched_bytes, spec.slice_bytes) - 1
 
 
 class TiledExperts(NamedTuple):
@@ -130,12 +134,12 @@ class TiledExperts(NamedTuple):
         scheduler = SchedulerParams(
             raster_tiles=schedule.raster_tiles,
             slab_tiles=ceil_div(atomic_columns, tile.channels),
-            keep_output_in_l2=int(schedule.keep_output_in_l2),
+            evict_first_mask=_evict_first_mask(spec, schedule),
             counter=order.counters.plus(4 * launches_since_sort) if order.counters else 0,
         )
 
         # The weights' map stands in for those that the kernel does not use.
-        maps = [_weight_map(matrix, slab, tile, schedule.fetches_slice_pairs)] * 3
+        maps = [_weight_map(matrix, slab, tile, schedule.fetched_bytes)] * 3
         if not spec.gather:
             sizes = (matrix.row_words * spec.input_ratio, order.rows)
             maps[1] = TensorMap(x.base, BoxLayout(sizes, (x.pitch,), (SLICE, spec.token_box)))

@@ -30,12 +30,15 @@ class Mainloop(Invariant):
         self.dtype = DTYPES[ctx.spec.input.element]
         self.jobs = [(index, mma) for index in range(ctx.spec.slices) for mma in range(ctx.spec.mmas)]
 
-    def slice_at(self, address: Int32, rows: int) -> cute.Tensor:
-        """Returns a slice of an operand that has the input's type."""
+    def slice_at(self, address: Int32, rows: int, count: int = 1) -> cute.Tensor:
+        """Returns a slice of an operand that has the input's type, or so many slices of the tokens."""
         swizzle = wgmma.make_smem_layout_atom(wgmma.SmemLayoutAtomKind.K_SW128, self.dtype).inner
         pointer = cute.recast_ptr(smem_array(address, self.dtype, align=1024), swizzle, self.dtype)
         depth = 8 * SLICE_BYTES // self.dtype.width
-        return cute.make_tensor(pointer, cute.make_layout((rows, depth), stride=(depth, 1)))
+        if count == 1:
+            return cute.make_tensor(pointer, cute.make_layout((rows, depth), stride=(depth, 1)))
+        layout = cute.make_layout((rows, (depth, count)), stride=(depth, (1, self.spec.tile.tokens * depth)))
+        return cute.make_tensor(pointer, layout)
 
     def operation(
         self, acc: cute.Tensor, a_dtype: Any, a_source: wgmma.OperandSource

@@ -19,11 +19,9 @@ from cute_kernels.primitives.mma import MMA_BYTES
 from cute_kernels.primitives.pipeline import PipelineState
 from cute_kernels.primitives.warp import warp_index
 from cute_kernels.specs.groups import STRIP
-from cute_kernels.specs.matmul import SLICE_BYTES
 from cute_kernels.specs.tile import MMA_ROWS
 
 _BATCH_WGMMAS = 4  # two batches then take 32 registers
-_INPUT_SLICE_STEPS = SLICE_BYTES // MMA_BYTES
 
 
 class Converting(Mainloop):
@@ -40,7 +38,9 @@ class Converting(Mainloop):
         if self.spec.reorders_input:
             return fragments.a_fragments_in_order(self.spec, strip)
         groups = self.ctx.groups_of(stage, step, index, row)
-        return fragments.a_fragments(self.ctx, self.a_dtype, lambda k: strip + (self.a_byte ^ k), groups)
+        return fragments.a_fragments(
+            self.ctx, self.a_dtype, lambda k: strip + (self.a_byte ^ k), groups, ahead=True
+        )
 
     def _issue(
         self, acc: cute.Tensor, words: Vector, stage: Int32, k: int, accumulate: Boolean | bool
@@ -52,10 +52,10 @@ class Converting(Mainloop):
             held[i] = word
         shape = op.partition_shape_A((MMA_ROWS, 8 * MMA_BYTES // self.dtype.width))
         a = cute.make_tensor(cute.recast_ptr(held.iterator, dtype=DTYPES[self.a_dtype]), shape)
-        tokens = self.slice_at(self.ctx.tokens_slice(stage, k // _INPUT_SLICE_STEPS), self.width)
+        tokens = self.slice_at(self.ctx.tokens_slice(stage, 0), self.width, self.spec.input_slices)
         b = op.make_fragment_B(op.get_slice(0).partition_B(tokens))
         op.set(wgmma.Field.ACCUMULATE, accumulate)
-        cute.gemm(op, part, a[None, None, 0], b[None, None, k % _INPUT_SLICE_STEPS], part)
+        cute.gemm(op, part, a[None, None, 0], b[None, None, k], part)
 
     def _multiply(
         self, accs: dict[int, cute.Tensor], stage: Int32, step: Int32, index: int, accumulate: Boolean | bool
