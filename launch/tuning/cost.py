@@ -23,7 +23,6 @@ from launch.tuning.load import popularity
 
 _LOAD_CLASSES = 16
 # How much longer the decode kernels take than the tiled GEMMs to stream weights, by the bits of a weight.
-# The figure for 4 bits is from an H100.
 _DECODE_SLOWDOWN = {16: 1.02, 8: 1.08, 4: 1.25}
 _DECODE_LEAD = 28e6  # bytes that could be streamed in the time that the decode kernels save
 
@@ -44,8 +43,9 @@ class Constants(NamedTuple):
     tokenwise_step: float = 33.0  # of a stage, for one warpgroup
     tokenwise_rate: float = 31.0  # its epilogue's
     single_warp: float = 1.5  # how much longer `mma.sync` takes with no other warp to hide its latency
-    conversion: float = 29.0  # of the weights of one WGMMA, in registers
-    conversion_alone: float = 52.0  # the same, with no other warpgroup to hide its latency
+    conversion: float = 20.0  # of the weights of one WGMMA, in registers
+    conversion_alone: float = 80.0  # the same, with no other warpgroup to hide its latency
+    conversion_overhead: float = 120.0  # of a stage, for each warpgroup that converts it
 
 
 _BLACKWELL = Constants(memory_rate=6000.0)
@@ -78,7 +78,7 @@ def _stage_cycles(spec: GemmSpec, width: float, c: Constants) -> tuple[float, fl
         return mma, c.single_warp * mma / tile.warpgroups_per_tile + promotion
     if spec.converts_weights:
         count *= spec.input_ratio
-        converting = count * (c.conversion + width / 4)
+        converting = count * (c.conversion + width / 4) + tile.warpgroups_per_tile * c.conversion_overhead
         alone = count * c.conversion_alone / tile.warpgroups_per_tile
         return max(count * width / 2, converting), alone + promotion
     mma = count * max(width / 2, 16 + width / 4)
@@ -117,7 +117,9 @@ def estimate(gpu: Gpu, loads: list[tuple[int, float]], channels: int, depth: int
     # Blocks that can share an SM do, even while other SMs have none: those were busy at the launch.
     share = tiles / (gpu.sms * tile.blocks_per_sm)
     waves = slower(1.0, share + c.tail * min(1.0, share) ** c.sharpness)
-    busiest = waves * max(own_time, shared_time * tile.blocks_per_sm) / tiles
+    # Warpgroups that convert are bound by latency, and so delay each other before the SM is saturated.
+    limit = slower if spec.converts_weights else max
+    busiest = waves * limit(own_time, shared_time * tile.blocks_per_sm) / tiles
     time = slower(busiest, traffic / c.memory_rate)
     if spec.gather and spec.input.by_block and not spans_scale_blocks(tile, spec.gated):  # h's own launch
         time += 2 * channels * sum(rows * experts for rows, experts in loads) / c.memory_rate
@@ -147,7 +149,8 @@ def rank_tiles(
 
     def misfit(tile: Tile) -> bool:
         """Returns whether a tile is so narrow or so wide for the load that the estimate does not hold."""
-        return not min(80, mean / 1.5) <= tile.tokens <= max(32, 12 * mean)
+        widest = max(16, 3 * mean) if shape.operands.weights.by_group else max(32, 12 * mean)
+        return not min(80, mean / 1.5) <= tile.tokens <= widest
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:
         operands = shape.operands

@@ -62,6 +62,8 @@ def test_bad_calls():
         "a tokenwise tile cannot", launch.fused_experts, empty(5, 256), *choices, experts, tactic=TOKENWISE
     )
     refused("depth=32 is only for 4-bit", layer_plan, 5, choice=both(tokens=16, channels=64, depth=32))
+    crowded = both(tokens=16, channels=128, schedule="cooperative", blocks_per_sm=2)
+    refused("two cooperative blocks on an SM are only for 4-bit", layer_plan, 5, choice=crowded)
     refused("group_size=32 needs quant='int4'", quantize_experts, plain, "mxfp4", group_size=32)
     refused("group_size=48", quantize_experts, plain, "int4", group_size=48)
     refused("multiples of group_size=128, and 96", quantize_experts, make_experts(2, 96, 128), "int4")

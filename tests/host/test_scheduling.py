@@ -51,6 +51,27 @@ def test_weights_make_room_only_for_an_output_that_l2_can_hold():
     assert (kept(512), kept(4096), kept(4096, deterministic=False)) == (True, False, True)
 
 
+@pytest.mark.parametrize(
+    ("name", "fetches"),
+    [("qwen3-30b-a3b", [256, 256]), ("gpt-oss-120b", [128, 128]), ("gpt-oss-120b-mxfp4", [64, 64])],
+)
+def test_l2_fetches_no_more_at_once_than_divides_the_rows(name, fetches):
+    tiled = layer_schedule(512, PRESETS[name]).experts
+    assert [tiled.gemm1.fetched_bytes, tiled.gemm2.fetched_bytes] == fetches
+
+
+def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window():
+    def refills(tokens, model):
+        decode = layer_schedule(tokens, model, choice=tactic(16, decode=True)).experts
+        return decode.gemm1_refills, decode.gemm2_refills
+
+    gpt_oss = PRESETS["gpt-oss-120b-mxfp4"]
+    assert refills(1, gpt_oss) == (True, True)
+    assert refills(16, gpt_oss) == refills(1, PRESETS["gpt-oss-120b"]) == (False, False)
+    assert refills(1, dataclasses.replace(gpt_oss, intermediate=256)) == (True, False)
+    assert refills(1, dataclasses.replace(gpt_oss, top_k=8)) == (True, False)
+
+
 def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
     tile = Tile(tokens=128, channels=256, schedule="tokenwise")
 
@@ -96,7 +117,8 @@ def test_every_tile_that_can_be_built_has_a_pipeline_with_the_largest_epilogue()
             legal.append(Tile(**dict(zip(Tile.__annotations__, fields, strict=True))))
     named = [dataclasses.replace(tile, mainloop="wgmma") for tile in (*TILES, *FP8_TILES)]
     assert {*named, *TCGEN05_TILES} < set(legal)
-    for tile, quant in itertools.product(legal, [None, *EIGHT_BIT]):
+    not_only_for_4_bits = [tile for tile in legal if tile.blocks_per_sm * tile.warpgroups_per_tile < 4]
+    for tile, quant in itertools.product(not_only_for_4_bits, [None, *EIGHT_BIT]):
         smem = GemmSpec(
             **dataclasses.replace(MODEL, quant=quant).shape.operands._asdict(),
             out_dtype="bfloat16",
@@ -126,7 +148,7 @@ def test_the_cost_model_decodes_until_experts_are_crowded_or_many():
     ],
 )
 def test_four_bit_layers_leave_the_decode_kernels_sooner(name, options):
-    """On an H100, at 8 tokens, the decode kernels take 9 to 39% longer than the tiled GEMMs for these."""
+    """At 8 tokens, the decode kernels take longer than the tiled GEMMs for these."""
     shape = resolve(name, **options).shape
     assert [cost.prefers_decode(shape, tokens) for tokens in [1, 8]] == [True, False]
 
