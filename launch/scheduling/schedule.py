@@ -7,7 +7,7 @@ from cute_kernels.specs.decode import SHORT_ITEM_SLICES
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.tile import Tile
 
-LONGEST_FETCH, SHORTEST_FETCH = 256, 64  # bytes that L2 can be told to read from memory at once
+LONGEST_FETCH = 256  # bytes that L2 can be told to read from memory at once
 
 
 class Combine(Enum):
@@ -42,6 +42,7 @@ class GemmSchedule(NamedTuple):
     tma_store: bool = False
     keep_output_in_l2: bool = False
     fetched_bytes: int = LONGEST_FETCH  # of a weight row, that L2 reads from memory at once
+    slices_share_lines: bool = False  # of L2, so that a line is still needed after one slice has read it
 
     def __str__(self) -> str:
         notes = {
@@ -51,6 +52,7 @@ class GemmSchedule(NamedTuple):
             "stores by TMA": self.tma_store,
             "keeps its output in L2": self.keep_output_in_l2,
             f"fetches {self.fetched_bytes} bytes at once": self.fetched_bytes != LONGEST_FETCH,
+            "marks no weights evict-first": self.slices_share_lines,
         }
         return ", ".join([str(self.tile), *(note for note, applies in notes.items() if applies)])
 

@@ -1,7 +1,5 @@
 """Decides how the sort and the two tiled GEMMs run."""
 
-import math
-
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.matmul import SLICE_BYTES
 from cute_kernels.specs.routing import SortSpec
@@ -14,7 +12,6 @@ from launch.problem.tactic import Tactic
 from launch.problem.weights import Matrix
 from launch.scheduling.schedule import (
     LONGEST_FETCH,
-    SHORTEST_FETCH,
     Combine,
     CombineSchedule,
     GemmSchedule,
@@ -44,9 +41,13 @@ def _raster_tiles(gpu: Gpu, matrix: Matrix, tile: Tile, shape: LayerShape) -> in
     return max(1, min(_MOST_RASTER_TILES, gpu.resident_l2_bytes // tile_bytes))
 
 
-def _fetched_bytes(matrix: Matrix, most: int = LONGEST_FETCH) -> int:
-    """Returns a fetch that divides the rows' pitch. Any other would bring parts of slices too early."""
-    return max(SHORTEST_FETCH, math.gcd(most, matrix.data.dtype.itemsize * matrix.data.strides[1]))
+def _rows_start_on(matrix: Matrix, alignment: int) -> bool:
+    return matrix.data.dtype.itemsize * matrix.data.strides[1] % alignment == 0
+
+
+def _fetched_bytes(matrix: Matrix) -> int:
+    """Returns two slices only if they are the same two in every row."""
+    return LONGEST_FETCH if _rows_start_on(matrix, LONGEST_FETCH) else SLICE_BYTES
 
 
 def spans_scale_blocks(tile: Tile, gated: bool) -> bool:
@@ -71,6 +72,7 @@ def select_gemm1(
         converts_output=h is not None
         and (not h.has_dynamic_scales or (h.by_block and spans_scale_blocks(tile, shape.gated))),
         fetched_bytes=_fetched_bytes(w13),
+        slices_share_lines=not _rows_start_on(w13, SLICE_BYTES),
     )
 
 
@@ -87,7 +89,8 @@ def select_gemm2(
         _raster_tiles(gpu, w2, tile, shape),
         tma_store=tile.schedule == "tokenwise" and w2.row_words <= _SHORT_ROW_WORDS and not scatters,
         keep_output_in_l2=is_atomic or fits_in_l2,
-        fetched_bytes=_fetched_bytes(w2, SLICE_BYTES if fetches_singly else LONGEST_FETCH),
+        fetched_bytes=SLICE_BYTES if fetches_singly else _fetched_bytes(w2),
+        slices_share_lines=not _rows_start_on(w2, SLICE_BYTES),
     )
 
 

@@ -20,7 +20,7 @@ from launch.tuning import cost
 from launch.tuning.space import FP8_TILES, PORTABLE_TILES, TCGEN05_TILES, TILES
 from tests.gpu.formats import EIGHT_BIT
 from tests.host.strategies import candidates, models, token_counts
-from tests.host.support import MODEL, empty, layer_schedule, tactic
+from tests.host.support import MODEL, empty, layer_plan, layer_schedule, tactic
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,14 @@ def test_weights_make_room_only_for_an_output_that_l2_can_hold():
 
 
 @pytest.mark.parametrize(
-    ("name", "fetches"),
-    [("qwen3-30b-a3b", [256, 256]), ("gpt-oss-120b", [128, 128]), ("gpt-oss-120b-mxfp4", [64, 64])],
+    ("name", "fetched", "marked"),
+    [("qwen3-30b-a3b", 256, [1, 3]), ("gpt-oss-120b", 128, [0, 1, 2, 3]), ("gpt-oss-120b-mxfp4", 128, [])],
 )
-def test_l2_fetches_no_more_at_once_than_divides_the_rows(name, fetches):
-    tiled = layer_schedule(512, PRESETS[name]).experts
-    assert [tiled.gemm1.fetched_bytes, tiled.gemm2.fetched_bytes] == fetches
+def test_only_a_slice_that_ends_its_fetch_in_every_row_is_evict_first(name, fetched, marked):
+    launches = layer_plan(512, PRESETS[name], choice=tactic(16)).launches
+    gemm1 = next(launch for launch in launches if isinstance(launch.spec, GemmSpec))
+    mask = gemm1.params.scheduler.evict_first_mask
+    assert (gemm1.maps[0].layout.fetched, [i for i in range(4) if i & mask == mask]) == (fetched, marked)
 
 
 def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window():

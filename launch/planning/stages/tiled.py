@@ -18,6 +18,7 @@ from launch.problem.weights import Matrix, Weights
 from launch.scheduling.schedule import Combine, CombineSchedule, GemmSchedule, TiledSchedule
 
 _CAPACITY_STEP = 256  # experts. It is coarse, so that most models share their cubins.
+_NO_SLICE = 2**30  # a mask that no slice's number matches
 _PAIR_ROWS = 8  # of gate, and then of up, that alternate in a box
 
 
@@ -63,6 +64,8 @@ def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetched: int) -> TensorM
 
 def _evict_first_mask(spec: GemmSpec, schedule: GemmSchedule) -> int:
     """Picks only the last slice that L2 fetches at once, or it could be dropped unread."""
+    if schedule.slices_share_lines:
+        return _NO_SLICE
     return 0 if schedule.keep_output_in_l2 else ceil_div(schedule.fetched_bytes, spec.slice_bytes) - 1
 
 
