@@ -60,7 +60,6 @@ FOUR_BIT_TILES = (
     Tile(tokens=16, channels=128, schedule="cooperative", blocks_per_sm=2),
     Tile(tokens=32, channels=128, schedule="cooperative", blocks_per_sm=2),
     Tile(tokens=32, channels=256, schedule="cooperative"),
-    Tile(tokens=48, channels=128, depth=32, blocks_per_sm=2),
     Tile(tokens=64, channels=128, depth=32, schedule="cooperative", blocks_per_sm=2),
     Tile(tokens=128, channels=256, depth=32, schedule="cooperative"),
     Tile(tokens=160, channels=256, depth=32, schedule="cooperative"),

@@ -232,3 +232,19 @@ def test_every_16_bit_preset_has_a_whole_shipped_table_and_blackwell_has_none(sh
         layers = itertools.product([1, 2, 4, 8, 16], [None, "fp8_block"])
         shapes = (models.resolve(name, tp=tp, quant=quant).shape for tp, quant in layers)
         assert any(Key(H100, shape) in dict(shipped) for shape in shapes), name
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt-oss-120b-mxfp4", {}),
+        ("gpt-oss-120b-mxfp4", {"input_quant": "fp8"}),
+        ("deepseek-v4-flash-mxfp4", {"tp": 4}),
+        ("deepseek-v4-flash-mxfp4", {"tp": 4, "input_quant": "fp8"}),
+        ("kimi-k2.5", {"tp": 8}),
+        ("qwen3-30b-a3b", {"quant": "int4"}),
+        ("qwen3-30b-a3b", {"quant": "nvfp4"}),
+    ],
+)
+def test_the_4_bit_layers_have_shipped_tables(shipped, name, options):
+    assert models.resolve(name, **options).shape in [key.shape for key, _ in shipped]
