@@ -88,10 +88,12 @@ def _factors(
     ctx: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
 ) -> list[Float32 | float]:
     """Returns what the lane's accumulators of one slice are multiplied by."""
-    slice_ = 0 if ctx.spec.weights.by_group else item.chunk * ctx.spec.slices + index
+    if ctx.spec.weights.by_group:  # see `_finished`
+        return [1.0] * (2 * len(places))
+    slice_ = item.chunk * ctx.spec.slices + index
     scaled = places if ctx.spec.input.is_quantized else []
     tokens = [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in scaled]
-    if ctx.spec.weights.scales is None or ctx.spec.weights.by_group:
+    if ctx.spec.weights.scales is None:
         return 2 * (tokens or [1.0] * len(places))
     scale = weight_scale_value(ctx, scale_bits)
     first = 2 * index if ctx.spec.weights.by_block else ctx.lane & ~3
@@ -99,6 +101,14 @@ def _factors(
     if not tokens:
         return [half for half in halves for _ in places]
     return [half * token for half in halves for token in tokens]
+
+
+def _finished(ctx: Context, places: list[Int32], total: list[Float32]) -> list[Float32]:
+    """Applies the tokens' scales if the weights have 4 bits. Those are the same for every slice."""
+    if not (ctx.spec.weights.by_group and ctx.spec.input.is_quantized):
+        return total
+    scales = [memory.smem_array(inputs.scale_address(ctx, row, 0), Float32)[0] for row in places]
+    return [value * scale for value, scale in zip(total, 2 * scales, strict=True)]
 
 
 def _add_slice(
@@ -110,7 +120,7 @@ def _add_slice(
     factors: list[Float32 | float],
 ) -> list[Float32]:
     spec, dtype = ctx.spec, fragments.mma_dtype(ctx.spec)
-    lane = keep_in_register(ctx.lane) if spec.refills else ctx.lane  # as in `_copy_groups`
+    lane = keep_in_register(ctx.lane) if spec.weights.by_group else ctx.lane  # as in `_copy_groups`
     lane_byte = fragments.weight_byte(spec, lane)
     start = ctx.own_weights + index * _TILE_SLICE_BYTES
 
@@ -158,7 +168,7 @@ def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> lis
     for index in cutlass.range(_live_slices(ctx, item), unroll=unroll):
         total = _add_slice(ctx, item, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
     cute.arch.sync_warp()
-    return total
+    return _finished(ctx, places, total)
 
 
 @cute.jit
@@ -174,5 +184,4 @@ def multiply_and_refill(ctx: Context, window: Window, item: Item, following: Int
             total = _add_slice(ctx, item, total, tokens, index, [1.0] * len(total))
         cute.arch.sync_warp()
         _load_slice(ctx, window, following, index)
-    factors = _factors(ctx, places, item, Int32(0), Int32(0))  # which are the same for every slice
-    return [value * factor for value, factor in zip(total, factors, strict=True)]
+    return _finished(ctx, places, total)

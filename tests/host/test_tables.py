@@ -220,10 +220,12 @@ def test_a_new_field_in_the_key_keeps_every_table_and_its_text(shipped, profiles
         format, operands = LayerShape.format, LayerShape.operands
 
     monkeypatch.setattr(tables, "LayerShape", Wider)
-    for (key, buckets), path in zip(shipped, CHECKOUT.glob("profiles/*.json"), strict=True):
-        wider = key._replace(shape=Wider(*key.shape))
-        assert tables.read(path) == {wider: buckets}
-        assert "shared" not in tables.save(wider, buckets, profiles).read_text()
+    wider = [(key._replace(shape=Wider(*key.shape)), buckets) for key, buckets in shipped]
+    assert [
+        table for path in CHECKOUT.glob("profiles/*.json") for table in tables.read(path).items()
+    ] == wider
+    for key, buckets in wider:
+        assert "shared" not in tables.save(key, buckets, profiles).read_text()
 
 
 def test_every_16_bit_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):
