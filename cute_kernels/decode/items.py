@@ -84,15 +84,18 @@ def load(ctx: Context, window: Window, index: Int32) -> Int32:
     return scale_bits
 
 
+def _token_scales(ctx: Context, places: list[Int32], slice_: Int32 | int) -> list[Float32]:
+    return [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in places]
+
+
 def _factors(
     ctx: Context, places: list[Int32], item: Item, scale_bits: Int32, index: Int32
 ) -> list[Float32 | float]:
     """Returns what the lane's accumulators of one slice are multiplied by."""
-    if ctx.spec.weights.by_group:  # see `_finished`
+    if ctx.spec.weights.by_group:  # see `_with_token_scales`
         return [1.0] * (2 * len(places))
     slice_ = item.chunk * ctx.spec.slices + index
-    scaled = places if ctx.spec.input.is_quantized else []
-    tokens = [memory.smem_array(inputs.scale_address(ctx, row, slice_), Float32)[0] for row in scaled]
+    tokens = _token_scales(ctx, places, slice_) if ctx.spec.input.is_quantized else []
     if ctx.spec.weights.scales is None:
         return 2 * (tokens or [1.0] * len(places))
     scale = weight_scale_value(ctx, scale_bits)
@@ -103,11 +106,11 @@ def _factors(
     return [half * token for half in halves for token in tokens]
 
 
-def _finished(ctx: Context, places: list[Int32], total: list[Float32]) -> list[Float32]:
+def _with_token_scales(ctx: Context, places: list[Int32], total: list[Float32]) -> list[Float32]:
     """Applies the tokens' scales if the weights have 4 bits. Those are the same for every slice."""
     if not (ctx.spec.weights.by_group and ctx.spec.input.is_quantized):
         return total
-    scales = [memory.smem_array(inputs.scale_address(ctx, row, 0), Float32)[0] for row in places]
+    scales = _token_scales(ctx, places, 0)
     return [value * scale for value, scale in zip(total, 2 * scales, strict=True)]
 
 
@@ -168,7 +171,7 @@ def multiply(ctx: Context, window: Window, item: Item, scale_bits: Int32) -> lis
     for index in cutlass.range(_live_slices(ctx, item), unroll=unroll):
         total = _add_slice(ctx, item, total, tokens, index, _factors(ctx, places, item, scale_bits, index))
     cute.arch.sync_warp()
-    return _finished(ctx, places, total)
+    return _with_token_scales(ctx, places, total)
 
 
 @cute.jit
@@ -184,4 +187,4 @@ def multiply_and_refill(ctx: Context, window: Window, item: Item, following: Int
             total = _add_slice(ctx, item, total, tokens, index, [1.0] * len(total))
         cute.arch.sync_warp()
         _load_slice(ctx, window, following, index)
-    return _finished(ctx, places, total)
+    return _with_token_scales(ctx, places, total)

@@ -46,7 +46,10 @@ def _store_scales(ctx: Context, thread: Int32, words: list[Int32], target: Int32
 
 
 def _is_copied(ctx: Context, thread: Int32, work: WorkTile, pass_: int) -> Boolean | bool:
-    """Skips rows past the tile's end if the weights have 4 bits, since a token is then as large as four."""
+    """Returns whether the thread copies its row in this pass.
+
+    With 4-bit weights, a token has up to four times the bytes of a weight row, so unused rows are skipped.
+    """
     if ctx.spec.weights.by_group:
         return work.rows - (thread >> 3) > pass_ * _PASS_ROWS
     room = ctx.spec.tile.tokens - pass_ * _PASS_ROWS

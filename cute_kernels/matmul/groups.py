@@ -12,7 +12,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.matmul.context import Matmul, WorkTile
-from cute_kernels.numerics.four_bit import Group, groups_of
+from cute_kernels.numerics.four_bit import Group, decode_groups
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.scalar import divide, funnel_shift_right, select
 from cute_kernels.specs.base import VECTOR, ceil_div
@@ -155,7 +155,9 @@ def _zero_points(ctx: Matmul, strip: Int32, half: int) -> Iterator[Int32]:
 
 def run_groups(ctx: Matmul, dtype: str, strip: Int32, slice_: Int32, half: int) -> Iterator[Group]:
     """Yields the group of each run of one slice, in the lane's row of a half of the strip at this address."""
-    groups = groups_of(ctx.spec.weights, dtype, _scale_words(ctx, strip, slice_, half), cute.arch.lane_idx())
+    groups = decode_groups(
+        ctx.spec.weights, dtype, _scale_words(ctx, strip, slice_, half), cute.arch.lane_idx()
+    )
     zero_points = _zero_points(ctx, strip, half) if ctx.spec.weights.zero_points else itertools.repeat(None)
     runs_in_group = max(1, 2 * ctx.spec.slice_bytes // RUN // ctx.spec.groups.groups)
     for group, zero_point in zip(groups, zero_points, strict=False):

@@ -97,7 +97,7 @@ def _subnormal_terms(scales: Int32) -> dict[str, Int32]:
     }
 
 
-def groups_of(weights: WeightFormat, dtype: str, words: Iterable[Int32], lane: Int32) -> Iterator[Group]:
+def decode_groups(weights: WeightFormat, dtype: str, words: Iterable[Int32], lane: Int32) -> Iterator[Group]:
     """Yields the lane's groups, without zero points, from the words of a row's stored scales."""
     assert weights.scales is not None
     for word in words:

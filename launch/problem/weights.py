@@ -116,6 +116,11 @@ class Matrix:
         """Returns the 16-bit words in one of its rows, which is how the kernels count K."""
         return self.data.shape[2] * self.data.dtype.itemsize // 2
 
+    @property
+    def row_pitch(self) -> int:
+        """Returns the bytes from the start of one row to the next."""
+        return self.data.strides[1] * self.data.dtype.itemsize
+
     def spec(self, dtype: str, gather: bool = False, weighted: bool = True) -> MatmulSpec:
         """Returns its matmul in a call whose 16-bit type is `dtype`, and whose rows may have weights."""
         multiplied = self.converted_input(dtype) or ActivationFormat(dtype)

@@ -41,13 +41,9 @@ def _raster_tiles(gpu: Gpu, matrix: Matrix, tile: Tile, shape: LayerShape) -> in
     return max(1, min(_MOST_RASTER_TILES, gpu.resident_l2_bytes // tile_bytes))
 
 
-def _rows_start_on(matrix: Matrix, alignment: int) -> bool:
-    return matrix.data.dtype.itemsize * matrix.data.strides[1] % alignment == 0
-
-
 def _fetched_bytes(matrix: Matrix) -> int:
-    """Returns two slices only if they are the same two in every row."""
-    return LONGEST_FETCH if _rows_start_on(matrix, LONGEST_FETCH) else SLICE_BYTES
+    """Returns how much of a row L2 reads at once: two slices only if every row starts on such a pair."""
+    return LONGEST_FETCH if matrix.row_pitch % LONGEST_FETCH == 0 else SLICE_BYTES
 
 
 def spans_scale_blocks(tile: Tile, gated: bool) -> bool:
@@ -72,7 +68,7 @@ def select_gemm1(
         converts_output=h is not None
         and (not h.has_dynamic_scales or (h.by_block and spans_scale_blocks(tile, shape.gated))),
         fetched_bytes=_fetched_bytes(w13),
-        slices_share_lines=not _rows_start_on(w13, SLICE_BYTES),
+        slices_share_lines=w13.row_pitch % SLICE_BYTES != 0,
     )
 
 
@@ -90,7 +86,7 @@ def select_gemm2(
         tma_store=tile.schedule == "tokenwise" and w2.row_words <= _SHORT_ROW_WORDS and not scatters,
         keep_output_in_l2=is_atomic or fits_in_l2,
         fetched_bytes=SLICE_BYTES if fetches_singly else _fetched_bytes(w2),
-        slices_share_lines=not _rows_start_on(w2, SLICE_BYTES),
+        slices_share_lines=w2.row_pitch % SLICE_BYTES != 0,
     )
 
 

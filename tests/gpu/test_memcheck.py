@@ -154,7 +154,7 @@ def test_the_sanitizer_finds_nothing(tool, part):
         "kns=kernel_cutlass",
     ]
     watch += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
-    if tool == "synccheck":  # its own count is too low where the lanes of a warp each initialise one
+    if tool == "synccheck":  # by itself, it tracks too few barriers for the allreduce
         watch += ["--num-cuda-barriers", str(MOST_BARRIERS)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*watch, sys.executable, "-m", __name__, part]

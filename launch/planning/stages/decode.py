@@ -37,7 +37,7 @@ def _spec_and_window(kind: Any, matrix: Matrix, dtype: str, **fields: Any) -> tu
 
 def _weight_params(matrix: Matrix) -> WeightParams:
     data, (column, half) = matrix.data, matrix.pairs or (1, VECTOR)
-    expert, row = (data.dtype.itemsize * stride for stride in data.strides[:2])
+    expert, row = data.dtype.itemsize * data.strides[0], matrix.row_pitch
     if column * row >= INT32_LIMIT:
         raise ValueError(
             f"{data.name} has strides {list(data.strides)}; to decode, its rows must be under 1 GiB apart"

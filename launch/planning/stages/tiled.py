@@ -46,8 +46,8 @@ def _spec(matrix: Matrix, dtype: str, weighted: bool, schedule: GemmSchedule, va
 @functools.lru_cache(maxsize=4096)
 def _weight_map(matrix: Matrix, slab: Slab, tile: Tile, fetched: int) -> TensorMap:
     """Returns the map whose boxes are a slice of a tile's weight rows, among those of the slab's columns."""
-    data, words, channels = matrix.data, min(SLICE, tile.depth), tile.channels
-    row = data.dtype.itemsize * data.strides[1]
+    data, row = matrix.data, matrix.row_pitch
+    words, channels = min(SLICE, tile.depth), tile.channels
     rows = slab.columns * (2 if matrix.pairs else 1)
     expert = data.dtype.itemsize * data.strides[0] if matrix.experts > 1 else rows * row
     if matrix.pairs is None:
