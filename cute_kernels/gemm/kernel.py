@@ -112,7 +112,7 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
         state = ctx.pipeline.advance(state, stride * ctx.steps)
         queue_state = ctx.queue.advance(queue_state, stride)
         work = ctx.queue.pop(queue_state)
-    if cutlass.const_expr(spec.scatter and not spec.atomic):
+    if cutlass.const_expr(spec.scatter and not spec.atomic and not spec.keeps_skipped_rows):
         zero_skipped_rows(ctx, warp_index() - _WARPS, _WARPS * spec.warps.consumers)
     if cutlass.const_expr(spec.tma_store):
         tma.wait_until_stored()

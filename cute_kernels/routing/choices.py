@@ -1,7 +1,7 @@
 """Reads a slot's choice: its expert, as this GPU numbers it, and its weight."""
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint8, cute
 
 from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.scalar import divide, select
@@ -26,6 +26,8 @@ def bin_of(spec: Choices, params: ChoiceParams, token: Int32, expert: Int32 | In
     served = (expert >= 0) & (expert < spec.experts)
     if cutlass.const_expr(spec.live_tokens_dtype is not None):
         served &= token < global_array(params.live_tokens, spec.live_tokens_dtype)[0]
+    if cutlass.const_expr(spec.has_padding):
+        served &= global_array(params.padding, Uint8)[token] == 0
     if cutlass.const_expr(spec.map_dtype is not None):
         expert = global_array(params.expert_map, spec.map_dtype)[select(served, Int32(expert), 0)]
         served &= (expert >= 0) & (expert < spec.local_experts)

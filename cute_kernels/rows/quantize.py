@@ -93,7 +93,10 @@ def quantize_part(spec: QuantizeSpec, params: QuantizeParams, warp: Int32) -> No
     rows, (row, part) = params.rows, divide(warp, params.parts)
     if params.live_rows != 0:
         rows = cutlass.min(rows, global_array(params.live_rows, Int32)[0])
-    if row < rows:
+    is_live = row < rows
+    if cutlass.const_expr(spec.is_sparse):
+        is_live &= global_array(params.row_of_slot, Int32)[cutlass.min(row, params.rows - 1)] >= 0
+    if is_live:
         destinations, scale = _destinations(spec, params, row), _row_scale(spec, params, row)
         for chunk in cutlass.range(part, divide_up(params.columns, CHUNK), params.parts, unroll=1):
             vectors = _load_chunk(params.x + Int64(row) * params.x_pitch, params.columns, chunk)

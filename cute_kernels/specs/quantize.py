@@ -34,6 +34,7 @@ class QuantizeSpec(SimpleSpec):
     dtype: str
     target: ActivationFormat
     copies: int = 0  # if not 0, a row is written to so many sorted rows, and else to its own
+    is_sparse: bool = False  # with one copy: most rows have no sorted row, and those are not even read
 
     def accesses(self, params: QuantizeParams, maps: Sequence[Any]) -> Accesses:
         return Accesses([params.codes, params.scales] if self.target.has_dynamic_scales else [params.codes])

@@ -67,6 +67,7 @@ class Choices:
     map_dtype: str | None
     live_tokens_dtype: str | None
     rule: RoutingRule | None  # if given, the choices are first made from logits
+    has_padding: bool = False
 
 
 class ChoiceParams(NamedTuple):
@@ -79,6 +80,7 @@ class ChoiceParams(NamedTuple):
     weights_choice_stride: Long
     expert_map: Address  # [experts]: the local id of each expert
     live_tokens: Address  # one integer: later tokens go to no expert
+    padding: Address  # bool [tokens]: those that are flagged go to no expert
 
 
 class SortParams(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from cute_kernels.specs.base import KernelSpec
 from launch.ops import dispatch
 from launch.planning.plan import Plan
-from launch.problem import LayerProblem, Problem
+from launch.problem import BatchProblem, LayerProblem, Problem
 from launch.problem.gpu import Gpu
 from launch.scheduling.decode import MOST_TEAMS
 from launch.tuning import selection, strategies
@@ -22,8 +22,8 @@ def _boundaries(gpu: Gpu, problem: Problem) -> set[int]:
     counts = set(range(MOST_TEAMS + 1))
     if isinstance(problem, LayerProblem):
         counts |= strategies.boundaries(problem.finalize, problem.shape.hidden)
-        if problem.constraints.tactic is None:
-            counts |= selection.boundaries(gpu, problem.shape)
+    if isinstance(problem, LayerProblem | BatchProblem) and problem.constraints.tactic is None:
+        counts |= selection.boundaries(gpu, problem.shape)
     return counts
 
 

@@ -5,12 +5,21 @@ from typing import Any
 from typing_extensions import assert_never
 
 from launch.planning import steps
+from launch.planning.batches import plan_batches
 from launch.planning.layer import plan_layer
 from launch.planning.plan import Plan
-from launch.problem import AllreduceProblem, GemmProblem, LayerProblem, Problem, RouteProblem, SortProblem
+from launch.problem import (
+    AllreduceProblem,
+    BatchProblem,
+    GemmProblem,
+    LayerProblem,
+    Problem,
+    RouteProblem,
+    SortProblem,
+)
 from launch.problem.gpu import Gpu
 from launch.problem.layer import Constraints
-from launch.scheduling.layer import select_layer, select_step
+from launch.scheduling.layer import select_batches, select_layer, select_step
 from launch.scheduling.tiled import select_sort
 from launch.tuning.selection import tactic_for
 from launch.tuning.strategies import strategy_for
@@ -22,6 +31,8 @@ def select(gpu: Gpu, problem: Problem) -> Any:
         case LayerProblem(tokens=tokens, shape=shape, constraints=constraints):
             strategy = strategy_for(problem.finalize, tokens, shape.hidden, constraints.batch_invariant)
             return select_layer(gpu, problem, tactic_for(gpu, shape, tokens, constraints), strategy)
+        case BatchProblem(tokens=tokens, shape=shape, constraints=constraints):
+            return select_batches(gpu, problem, tactic_for(gpu, shape, tokens, constraints))
         case GemmProblem():
             return select_step(
                 gpu, problem, tactic_for(gpu, problem.shape, problem.tokens, Constraints(problem.tactic))
@@ -40,6 +51,8 @@ def plan(gpu: Gpu, problem: Problem, schedule: Any) -> Plan:
     match problem:
         case LayerProblem():
             return plan_layer(gpu, problem, schedule)
+        case BatchProblem():
+            return plan_batches(gpu, problem, schedule)
         case GemmProblem():
             return (steps.plan_gemm1 if problem.is_gemm1 else steps.plan_gemm2)(gpu, problem, schedule)
         case AllreduceProblem():

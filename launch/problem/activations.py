@@ -27,10 +27,10 @@ def _check_codes(operands: Operands, name: str, sizes: Sizes, matrix: Matrix, dt
         raise TypeError(f"{name} is Quantized, but the experts {reason}")
     expect_choice(f"{name}.dtype", dtype, HALVES)
     codes = operands[name].expect(sizes, matrix.format.dtypes).expect_dense_last().expect_aligned()
-    rows, columns = codes.shape
-    if rows > 1:
-        expect_integer(f"the row stride of {name}", codes.strides[0], columns, INT32_LIMIT - 1)
-    shape = {next(iter(sizes)): rows, "blocks": matrix.input_format.scales_in_row(columns)}
+    *outer, columns = codes.shape
+    if outer[-1] > 1:
+        expect_integer(f"the row stride of {name}", codes.strides[-2], columns, INT32_LIMIT - 1)
+    shape = dict(zip(sizes, outer, strict=False)) | {"blocks": matrix.input_format.scales_in_row(columns)}
     scales = operands.optional(f"{name}.scales", shape, [torch.float32])
     if scales is None and matrix.input_scale is None:
         raise ValueError(f"{name} has no scales, and the experts have no static {name}_scale")

@@ -55,6 +55,7 @@ class LayerProblem(NamedTuple):
     x: Input
     routing: Routing
     num_tokens: Operand | None = None
+    padding: Operand | None = None  # a server's flags for the tokens that are to go to no expert
     shared: Operand | None = None
     out: Operand | None = None
     finalize: Finalize | None = None
@@ -84,6 +85,7 @@ def check_layer(operands: Operands, options: LayerOptions, ranks: Ranks | None =
         x=x,
         routing=routing,
         num_tokens=operands.optional_scalar("num_tokens", INTEGERS),
+        padding=operands.optional_vector("padding", {"T": tokens}, [torch.bool]),
         shared=operands.optional("shared", sizes, [x.dtype]),
         finalize=check_finalize(operands, options.norm, ranks, x.data.shape, x.dtype)
         if is_finalized

@@ -36,6 +36,7 @@ class SortProblem(NamedTuple):
     weights: Weights
     routing: GivenChoices
     num_tokens: Operand | None
+    padding: Operand | None = None
 
 
 class GemmProblem(NamedTuple):

@@ -1,5 +1,6 @@
-"""Decides a whole layer's schedule, or that of a GEMM alone."""
+"""Decides a whole layer's schedule, that of padded batches, or that of a GEMM alone."""
 
+from launch.problem.batches import BatchProblem
 from launch.problem.gpu import Gpu
 from launch.problem.layer import LayerProblem
 from launch.problem.shape import LayerShape
@@ -7,7 +8,7 @@ from launch.problem.steps import GemmProblem
 from launch.problem.tactic import GROUP, Tactic
 from launch.scheduling import slabs
 from launch.scheduling.decode import select_decode
-from launch.scheduling.schedule import Combine, CombineSchedule, Schedule, StepSchedule
+from launch.scheduling.schedule import BatchSchedule, Combine, CombineSchedule, Schedule, StepSchedule
 from launch.scheduling.tiled import select_gemm1, select_gemm2, select_tiled
 
 
@@ -36,6 +37,18 @@ def select_layer(gpu: Gpu, problem: LayerProblem, tactic: Tactic, strategy: str 
     if decodes:
         return Schedule(select_decode(gpu, problem, combine.method), combine, strategy)
     return Schedule(select_tiled(gpu, problem, tactic, combine), combine, strategy)
+
+
+def select_batches(gpu: Gpu, problem: BatchProblem, tactic: Tactic) -> BatchSchedule:
+    shape, w13, w2 = problem.shape, problem.weights.w13, problem.weights.w2
+    combine = CombineSchedule(Combine.UNPACK, shape.hidden)
+    expected_rows = problem.tokens * shape.top_k * shape.local_experts // shape.experts
+    return BatchSchedule(
+        presorts_input=w13.input_format is not None and not problem.x.is_quantized,
+        gemm1=select_gemm1(gpu, shape, w13, tactic.gemm1, w2),
+        gemm2=select_gemm2(gpu, shape, w2, tactic.gemm2, expected_rows, combine),
+        combine=combine,
+    )
 
 
 def select_step(gpu: Gpu, problem: GemmProblem, tactic: Tactic) -> StepSchedule:

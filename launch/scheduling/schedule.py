@@ -15,9 +15,15 @@ class Combine(Enum):
 
     NONE = "left to the next launch"
     SCATTER = "written to the output by GEMM2, since each token has one"
+    UNPACK = "written to their places in padded batches by GEMM2"
     REDUCE = "summed by a launch of their own"
     ATOMIC = "added to the output atomically by GEMM2"
     IN_BLOCK = "summed by the block of GEMM2 that made them"
+
+    @property
+    def scatters(self) -> bool:
+        """Returns whether the tiled GEMM2 sends each row to its token's place."""
+        return self in (Combine.SCATTER, Combine.UNPACK, Combine.ATOMIC)
 
 
 class SortSchedule(NamedTuple):
@@ -114,6 +120,15 @@ class Schedule(NamedTuple):
     def __str__(self) -> str:
         ranks = f"\nsum over ranks: {self.strategy}" if self.strategy else ""
         return f"{self.experts}\nrows: {self.combine}{ranks}"
+
+
+class BatchSchedule(NamedTuple):
+    """The decisions for rows that arrive in padded batches."""
+
+    presorts_input: bool  # x is converted into sorted rows
+    gemm1: GemmSchedule
+    gemm2: GemmSchedule
+    combine: CombineSchedule
 
 
 class StepSchedule(NamedTuple):

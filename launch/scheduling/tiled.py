@@ -77,7 +77,7 @@ def select_gemm2(
 ) -> GemmSchedule:
     tile = resolve_tile(gpu, tile, shape.operands)
     is_atomic = combine.method is Combine.ATOMIC
-    scatters = is_atomic or combine.method is Combine.SCATTER
+    scatters = combine.method.scatters
     fits_in_l2 = 2 * rows * combine.slab_columns <= _MOST_KEPT_OUTPUT * gpu.resident_l2_bytes
     fetches_singly = is_atomic and w2.row_words <= _SINGLE_FETCH_WORDS
     return GemmSchedule(

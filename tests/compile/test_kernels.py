@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from cute_kernels.specs.batches import BatchOrderSpec
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRule, Source
 from cute_kernels.specs.decode import DecodeGemm1Spec, DecodeGemm2Spec, window_format
 from cute_kernels.specs.formats import ActivationFormat
@@ -92,7 +93,8 @@ PORTABLE = {
         SortSpec("whole", Choices(1024, 1024, 32, "int64", "float32", "int64", "int64", None)),
         {"ATOMS"},
     ),
-    "count": (SortSpec("count", GIVEN), {"ATOMS"}),
+    "count": (SortSpec("count", dataclasses.replace(GIVEN, has_padding=True)), {"ATOMS"}),
+    "order batches": (BatchOrderSpec(), {"REDUX", "STG"}),
     "place": (
         SortSpec("place", Choices(1024, 1024, 6, "int64", "float16", "int64", "int32", None)),
         {"MATCH"},
@@ -103,7 +105,7 @@ PORTABLE = {
     "copy": (CopySpec(), {"LDG", "STG"}),
     "quantise": (QuantizeSpec("float16", ActivationFormat("int8", "token")), {"LDG", "STG"}),
     "quantise into sorted rows": (QuantizeSpec("bfloat16", BY_BLOCK, copies=2), {"F2FP", "STG"}),
-    "interleave": (QuantizeSpec("bfloat16", INTERLEAVED), {"SHFL", "STG"}),
+    "interleave": (QuantizeSpec("bfloat16", INTERLEAVED, copies=1, is_sparse=True), {"SHFL", "STG"}),
     "sort and quantise": (
         SortSpec("whole", ROUTED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),
         {"MATCH", "F2FP"},

@@ -16,7 +16,7 @@ import torch
 import launch
 from cute_kernels.specs.comm import QUANTS, STRATEGIES
 from launch import Communicator, ExpertOutputs, Norm, Router, Tactic
-from tests.gpu import support
+from tests.gpu import support, test_batches
 from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.support import CANDIDATES, DECODE, FAMILIES, make_experts, make_inputs
 from tests.gpu.test_four_bit import CROWDED, PATHS
@@ -121,6 +121,14 @@ def run_four_bit():
             launch.fused_experts(*uneven_inputs(tokens, experts, 3), experts, tactic=tactic)
 
 
+def run_batches():
+    counts = [0, 9, 2, 0, 9]
+    experts = test_batches.experts_in("fp8_block")
+    x = test_batches.padded_input(experts, counts, capacity=9)
+    for given in [x, launch.Quantized(x.to(torch.float8_e4m3fn), torch.rand(5, 3, 9).transpose(1, 2))]:
+        test_batches.run(given, counts, experts, FAMILIES[0])
+
+
 def run_allreduces():
     for tokens, hidden in [(1, 16), (129, 1040)]:
         run_norms(tokens, hidden)
@@ -136,6 +144,7 @@ PARTS = {
     "portable": run_portable,
     "weight_only": run_weight_only,
     "four_bit": run_four_bit,
+    "batches": run_batches,
 }
 
 

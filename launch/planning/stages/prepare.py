@@ -67,9 +67,10 @@ def describe_choices(plan: Plan, problem: LayerProblem | SortProblem, routes: bo
         dtypes = given_ids.dtype_name, given_weights.dtype_name
         strides = (*given_ids.strides, *given_weights.strides)  # type: ignore[assignment]
     side_dtypes = dtype_name_of(weights.expert_map), dtype_name_of(problem.num_tokens)
-    spec = Choices(weights.experts, weights.w2.experts, top_k, *dtypes, *side_dtypes, rule)
-    params = ChoiceParams(route, *strides, address_of(weights.expert_map), address_of(problem.num_tokens))
-    return ChoiceSource(spec, params)
+    has_padding = problem.padding is not None
+    spec = Choices(weights.experts, weights.w2.experts, top_k, *dtypes, *side_dtypes, rule, has_padding)
+    sides = address_of(weights.expert_map), address_of(problem.num_tokens), address_of(problem.padding)
+    return ChoiceSource(spec, ChoiceParams(route, *strides, *sides))
 
 
 def _most_sort_blocks(rows: int) -> int:

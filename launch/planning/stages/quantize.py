@@ -1,5 +1,6 @@
 """Plans quantising or interleaving a matrix's input: x in the prepare stage, and h in the experts'."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cute_kernels.specs.base import WARP, ceil_div
@@ -20,6 +21,12 @@ class Quantization(NamedTuple):
     spec: QuantizeSpec
     params: QuantizeParams
     warps: int
+
+    def for_sparse_rows(self) -> "Quantization":
+        """Returns the same work for rows that are mostly padding: a warp for each, which looks first."""
+        return Quantization(
+            replace(self.spec, is_sparse=True), self.params._replace(parts=1), self.params.rows
+        )
 
     def launch(self) -> Launch:
         return Launch(self.spec, ceil_div(WARP * self.warps, self.spec.threads), self.params)

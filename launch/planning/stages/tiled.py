@@ -15,7 +15,7 @@ from launch.planning.rows import ConvertedRows, Rows, scratch_rows
 from launch.planning.stages.quantize import quantization, scratch_input
 from launch.problem.gpu import Gpu
 from launch.problem.weights import Matrix, Weights
-from launch.scheduling.schedule import Combine, CombineSchedule, GemmSchedule, TiledSchedule
+from launch.scheduling.schedule import BatchSchedule, Combine, CombineSchedule, GemmSchedule, TiledSchedule
 
 _CAPACITY_STEP = 256  # experts. It is coarse, so that most models share their cubins.
 _NO_SLICE = 2**30  # a mask that no slice's number matches
@@ -28,6 +28,7 @@ class _Variant(NamedTuple):
     gather: bool = False
     converted_output: ActivationFormat | None = None
     scatter: bool = False
+    keeps_skipped_rows: bool = False
     atomic: bool = False
     early_weights: bool = False
 
@@ -78,7 +79,7 @@ class TiledExperts(NamedTuple):
     dtype: str  # the call's 16-bit type
 
     def add_h(
-        self, weights: Weights, schedule: TiledSchedule, x: Rows | ConvertedRows
+        self, weights: Weights, schedule: TiledSchedule | BatchSchedule, x: Rows | ConvertedRows
     ) -> Rows | ConvertedRows:
         """Adds a layer's GEMM1, and returns h as GEMM2 reads it."""
         w13, w2, gather = weights.w13, weights.w2, not schedule.presorts_input
@@ -117,7 +118,10 @@ class TiledExperts(NamedTuple):
     ) -> None:
         atomic = combine.method is Combine.ATOMIC
         variant = _Variant(
-            scatter=atomic or combine.method is Combine.SCATTER, atomic=atomic, early_weights=True
+            scatter=combine.method.scatters,
+            keeps_skipped_rows=combine.method is Combine.UNPACK,
+            atomic=atomic,
+            early_weights=True,
         )
         self._add(w2, schedule, variant, h, out, slab, atomic_columns=combine.slab_columns if atomic else 0)
 
