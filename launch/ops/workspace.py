@@ -3,9 +3,14 @@
 import functools
 from collections.abc import Iterator
 
+import torch
+
 from cute_kernels.specs.comm import MAX_HIDDEN
 from cute_kernels.specs.tile import Tile
+from launch.arguments.operands import Operand
 from launch.ops import coverage, dispatch
+from launch.problem.activations import Input
+from launch.problem.batches import BatchProblem
 from launch.problem.finalize import Finalize
 from launch.problem.gpu import H100
 from launch.problem.layer import Constraints, LayerProblem, plain_layer
@@ -32,7 +37,7 @@ def _hungriest_calls(weights: Weights, top_k: int) -> Iterator[LayerProblem]:
                 yield plain._replace(shared=plain.x.data, finalize=finalize, constraints=Constraints(tactic))
 
 
-def _scratch_bytes(problem: LayerProblem) -> int:
+def _scratch_bytes(problem: LayerProblem | BatchProblem) -> int:
     return dispatch.plan(H100, problem, dispatch.select(H100, problem)).scratch_bytes()
 
 
@@ -60,3 +65,17 @@ def most_scratch(weights: Weights, top_k: int, tokens: int) -> int:
         sizes += [size for count, size in peaks.items() if count < tokens]
         sizes.append(_scratch_bytes(call._replace(tokens=tokens)))
     return max(sizes)
+
+
+@functools.lru_cache(maxsize=256)
+def most_batch_scratch(weights: Weights, capacity: int) -> int:
+    """Returns the most bytes that padded batches of this capacity need: their input is then in 16 bits."""
+    plain, device = plain_layer(weights, 1, 1), weights.w2.data.device
+    sizes, strides = (
+        (weights.w2.experts, capacity, weights.hidden),
+        (capacity * weights.hidden, weights.hidden, 1),
+    )
+    x, out = (Operand(name, sizes, strides, plain.x.dtype, device, 0) for name in ["x", "out"])
+    counts = Operand("counts", sizes[:1], (1,), torch.int32, device, 0)
+    narrow = Constraints(Tactic(gemm1=_NARROW, gemm2=_NARROW))
+    return _scratch_bytes(BatchProblem(1, plain.shape, weights, Input(x, x.dtype), counts, out, narrow))

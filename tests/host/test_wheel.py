@@ -25,6 +25,7 @@ def test_a_wheel_finds_its_tables_and_writes_to_a_user_folder(tmp_path):
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
         "launch",
         "cute_kernels",
+        "cute_moe_plugins.py",
     }
     assert (site / "launch/py.typed").exists()
     assert f"-{launch.__version__}-" in wheel
