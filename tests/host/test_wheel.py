@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,11 @@ def test_a_wheel_finds_its_tables_and_writes_to_a_user_folder(tmp_path):
         "cute_moe_plugins.py",
     }
     assert (site / "launch/py.typed").exists()
+    (installed,) = metadata.distributions(path=[str(site)])
+    assert {(point.group, point.value) for point in installed.entry_points} == {
+        ("vllm.general_plugins", "cute_moe_plugins:vllm"),
+        ("sglang.srt.plugins", "cute_moe_plugins:sglang"),
+    }
     assert f"-{launch.__version__}-" in wheel
     shipped = {path.name for path in (site / "launch/profiles").iterdir()}
     assert shipped == {path.name for path in (ROOT / "profiles").glob("*.json")}

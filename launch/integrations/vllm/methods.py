@@ -68,6 +68,20 @@ class Served(FusedMoEMethodBase):
         """Returns whether vLLM is to hand over the logits, and not its own choices."""
         return self._routing is not None
 
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
+        return self.moe_kernel.apply(
+            x,
+            layer.w13_weight,
+            layer.w2_weight,
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            **shared,
+        )
+
     def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None) -> Tensor:
         return self.moe_kernel.fused_experts.route_and_apply(layer, x, router_logits, self._routing)
 
@@ -130,12 +144,13 @@ def _combined(ours: type, stock: type) -> type:
     return type(stock.__name__, (ours, stock), {})  # vLLM's loaders tell formats apart by this name
 
 
-def adopt(method: Any, quant: str | None) -> None:
-    """Makes a method that has no back end yet into a `Served` one."""
+def adopt(method: Any, quant: str | None) -> Served:
+    """Returns a `Served` method with the state of one of vLLM's, which has no back end yet."""
     ours = ServedFourBit if isinstance(format_named(quant), FourBit) else Served
     splits_blocks = quant == "fp8_block" and method.moe.intermediate_size_per_partition % SCALE_BLOCK
     if splits_blocks and hasattr(method, "weight_scale_refine"):
         ours = ServedSplitBlocks
-    method.__class__ = _combined(ours, method.__class__)
-    method.quant = quant
-    method.take_over()
+    served: Served = object.__new__(_combined(ours, method.__class__))
+    vars(served).update(vars(method), quant=quant)
+    served.take_over()
+    return served

@@ -12,12 +12,14 @@ from vllm.config.quantization import user_activation_override
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-from launch import Experts, fused_experts, quantize_experts
+from launch.api.experts import Experts
+from launch.api.layer import fused_experts
 from launch.integrations.vllm import methods, schemes
 from launch.integrations.vllm.arguments import activation_options
 from launch.ops.flow import rehearse
 from launch.problem.weights import ExpertOptions
 from launch.runtime import driver
+from launch.weights.quantize import quantize_experts
 
 _REFUSAL = "cute_moe_refusal"  # the attribute in which a layer keeps why it is not ours, or None
 
@@ -72,7 +74,7 @@ def _our_method(layer: Any, moe: Any, build: Callable[[], Any]) -> Any:
     quant = schemes.quant_of(method)
     if envs.VLLM_STRICT_QUANT_SCHEME and schemes.loses_input_quantization(method, quant):
         raise ValueError("VLLM_STRICT_QUANT_SCHEME forbids 16-bit activations for this checkpoint")
-    methods.adopt(method, quant)
+    method = methods.adopt(method, quant)
     sizes = method.maybe_roundup_sizes(
         moe.hidden_dim, moe.intermediate_size_per_partition, moe.in_dtype, moe.moe_parallel_config
     )
