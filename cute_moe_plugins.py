@@ -10,8 +10,8 @@ SWITCH = "CUTE_MOE"
 
 def _is_switched_on() -> bool:
     value = os.environ.get(SWITCH, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH}={value!r}; it must be 1 to serve with cute-moe, or else 0 or unset")
+    if value not in ("", "0", "1"):  # SGLang would log an ordinary exception, and serve without us
+        raise SystemExit(f"{SWITCH}={value!r}; it must be 1 to serve with cute-moe, or else 0 or unset")
     return value == "1"
 
 

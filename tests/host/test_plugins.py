@@ -35,7 +35,7 @@ def test_without_the_switch_nothing_is_imported(value):
 
 def test_a_switch_that_is_neither_on_nor_off_is_refused(monkeypatch):
     monkeypatch.setenv("CUTE_MOE", "yes")
-    with pytest.raises(ValueError, match="CUTE_MOE='yes'; it must be 1"):
+    with pytest.raises(SystemExit, match="CUTE_MOE='yes'; it must be 1"):
         cute_moe_plugins.vllm()
 
 

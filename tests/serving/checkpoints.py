@@ -62,6 +62,7 @@ GPT_OSS = COMMON | {
     "intermediate_size": INTERMEDIATE,
     "head_dim": OSS_HEAD,
     "sliding_window": 128,
+    "swiglu_limit": 7.0,
     "layer_types": ["sliding_attention", "full_attention"],
     "rope_theta": 150000,
     "rope_scaling": {

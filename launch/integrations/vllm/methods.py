@@ -151,6 +151,6 @@ def adopt(method: Any, quant: str | None) -> Served:
     if splits_blocks and hasattr(method, "weight_scale_refine"):
         ours = ServedSplitBlocks
     served: Served = object.__new__(_combined(ours, method.__class__))
-    vars(served).update(vars(method), quant=quant)
+    served.__dict__.update(vars(method), quant=quant)
     served.take_over()
     return served
