@@ -126,8 +126,14 @@ SCHEMES = {
         ("weight", "weight_scale_inv"),
     ),
     "fp8_tensor": Scheme(QWEN3, "fp8_tensor", fp8(activation_scheme="static"), SCALED),
+    "fp8_modelopt": Scheme(
+        QWEN3, "fp8_tensor", {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": UNQUANTIZED}, SCALED
+    ),
     "fp8_channel": Scheme(QWEN3, "fp8_channel", by_channel("float"), SCALED),
     "int8": Scheme(QWEN3, "int8_channel", by_channel("int"), SCALED),
+    "int8_sglang": Scheme(
+        QWEN3, "int8_channel", {"quant_method": "w8a8_int8", "ignore": UNQUANTIZED}, SCALED
+    ),
     "int4": Scheme(QWEN3, "int4", by_group("pack-quantized", "int", 32), PACKED, Recipe(group_size=32)),
     "int4_zero_points": Scheme(
         QWEN3,
@@ -137,6 +143,7 @@ SCHEMES = {
         Recipe(zero_points=True),
     ),
     "mxfp4": Scheme(QWEN3, "mxfp4", by_group("mxfp4-pack-quantized", "float", 32), PACKED),
+    "mxfp4_plain": Scheme(QWEN3, "mxfp4", {"quant_method": "mxfp4"}, SCALED),  # as DeepSeek-V4's is held
     "nvfp4": Scheme(
         QWEN3,
         "nvfp4",

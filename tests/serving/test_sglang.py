@@ -88,7 +88,9 @@ def test_eager_calls_and_graphs_agree_with_stock(tmp_path, name):
     assert eager.events == graphs.events == WITH_LOGITS
 
 
-@pytest.mark.parametrize("name", ["fp16", "fp8_tensor", "fp8_channel", "gpt_oss", "int4", "nvfp4_modelopt"])
+@pytest.mark.parametrize(
+    "name", ["fp16", "fp8_tensor", "fp8_channel", "int8_sglang", "gpt_oss", "int4", "nvfp4_modelopt"]
+)
 def test_other_formats_agree_with_stock(tmp_path, name):
     (run,) = compare(tmp_path, name, ["graphs"], expanded=name in ("int4", "nvfp4_modelopt"))
     assert run.events == WITH_LOGITS

@@ -37,7 +37,9 @@ def engine_config(parallel=None, kernel=None, **fields):
 def quant_config_of(scheme):
     if scheme.quantization is None:
         return None
-    method = scheme.quantization["quant_method"].replace("modelopt", "modelopt_fp4")
+    method = scheme.quantization["quant_method"]
+    if (method, scheme.quant) == ("modelopt", "nvfp4"):
+        method = "modelopt_fp4"
     config = get_quantization_config(method).from_config(dict(scheme.quantization))
     config.packed_modules_mapping = Qwen3MoeForCausalLM.packed_modules_mapping
     return config
