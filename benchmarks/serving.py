@@ -17,16 +17,16 @@ import typer
 
 from benchmarks.serving_engine import CASES, MODELS, REPLY
 
-ENGINE_GIB = 7  # for an engine's cache, activations and graphs
+ENGINE_GIB = 4  # for an engine's cache, activations and graphs
 USABLE_MEMORY = 0.97
 
 
 class Engine:
-    def __init__(self, model: str, is_ours: bool) -> None:
+    def __init__(self, model: str, is_ours: bool, layers: int) -> None:
         self.model, self.is_ours = model, is_ours
         self.times: dict[str, list[float]] = {case: [] for case in CASES}
         environment = os.environ | {"CUTE_MOE": str(int(is_ours)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        command = [sys.executable, "-m", "benchmarks.serving_engine", model]
+        command = [sys.executable, "-m", "benchmarks.serving_engine", model, str(layers)]
         self._process = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -54,11 +54,12 @@ class Engine:
         return 1e3 * statistics.median(self.times[case])
 
 
-def groups_that_fit(models: list[str], gibibytes: float) -> Iterator[list[tuple[str, bool]]]:
+def groups_that_fit(models: list[str], layers: int, gibibytes: float) -> Iterator[list[tuple[str, bool]]]:
     """Yields the engines in groups that can share the GPU."""
+    sizes = {model: MODELS[model].with_at_most(layers).gibibytes + ENGINE_GIB for model in models}
     group: list[tuple[str, bool]] = []
     for engine in [(model, is_ours) for model in models for is_ours in (False, True)]:
-        if group and sum(MODELS[model].gibibytes + ENGINE_GIB for model, _ in [*group, engine]) > gibibytes:
+        if group and sum(sizes[model] for model, _ in [*group, engine]) > gibibytes:
             yield group
             group = []
         group.append(engine)
@@ -75,11 +76,14 @@ def report(stock: Engine, ours: Engine) -> None:
         )
 
 
-def main(models: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 5) -> None:
+def main(
+    models: Annotated[list[str] | None, typer.Argument()] = None, layers: int = 48, rounds: int = 5
+) -> None:
+    """Cuts each model to at most so many layers, at its full width."""
     gpu, stocks = torch.cuda.get_device_properties(0), {}
-    print(gpu.name)
-    for group in groups_that_fit(models or list(MODELS), USABLE_MEMORY * gpu.total_memory / 2**30):
-        engines = [Engine(*engine) for engine in group]
+    print(f"{gpu.name}, at most {layers} layers", flush=True)
+    for group in groups_that_fit(models or list(MODELS), layers, USABLE_MEMORY * gpu.total_memory / 2**30):
+        engines = [Engine(*engine, layers) for engine in group]
         try:
             for engine in engines:
                 engine.wait_until_ready()

@@ -55,13 +55,22 @@ GPT_OSS_20B = {
 
 class Model(NamedTuple):
     config: dict[str, Any]
-    gibibytes: int  # of weights
+    layer_gibibytes: float
+    embedding_gibibytes: float
+
+    def with_at_most(self, layers: int) -> "Model":
+        layers = min(layers, self.config["num_hidden_layers"])
+        return self._replace(config=self.config | {"num_hidden_layers": layers})
+
+    @property
+    def gibibytes(self) -> float:
+        return self.embedding_gibibytes + self.config["num_hidden_layers"] * self.layer_gibibytes
 
 
 MODELS = {
-    "qwen3-30b-a3b": Model(QWEN3_30B, 57),
-    "qwen3-30b-a3b-fp8": Model(QWEN3_30B | {"quantization_config": BLOCK_FP8}, 29),
-    "gpt-oss-20b": Model(GPT_OSS_20B, 14),
+    "qwen3-30b-a3b": Model(QWEN3_30B, 1.16, 1.16),
+    "qwen3-30b-a3b-fp8": Model(QWEN3_30B | {"quantization_config": BLOCK_FP8}, 0.58, 1.16),
+    "gpt-oss-20b": Model(GPT_OSS_20B, 0.48, 2.16),
 }
 
 _TYPICAL_DEPTH = 2048
@@ -147,9 +156,9 @@ def backend_of(model: torch.nn.Module) -> str:
     return " and ".join({type(kernel.fused_experts).__name__ for kernel in kernels if kernel})
 
 
-def main(name: str) -> None:
+def main(name: str, layers: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        llm = start(MODELS[name], Path(folder))
+        llm = start(MODELS[name].with_at_most(layers), Path(folder))
     measure(llm)  # which compiles whatever the engine left for its first requests
     print(REPLY + json.dumps(llm.apply_model(backend_of)[0]), flush=True)
     for _ in sys.stdin:
@@ -157,4 +166,4 @@ def main(name: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

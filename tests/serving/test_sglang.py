@@ -123,5 +123,6 @@ def test_prefill_can_be_captured(tmp_path):
 
 
 def test_the_model_can_be_compiled(tmp_path):
-    (run,) = compare(tmp_path, "bf16", ["compiled"])
+    """In bf16, SGLang's own rotary embedding fails to compile for this model."""
+    (run,) = compare(tmp_path, "fp16", ["compiled"])
     assert not run.events
