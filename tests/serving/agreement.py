@@ -1,8 +1,7 @@
 """Compares what two engines decode greedily from the same random checkpoint.
 
 Rounding differs between any two back ends, and the first different token changes all that follow. So the
-measures are how many tokens come before that, and how far their log-probabilities are apart. Ids that
-are shuffled on purpose give about 20 tokens and 0.15.
+measures are how many tokens come before that, and how far their log-probabilities are apart.
 """
 
 import itertools

@@ -107,6 +107,7 @@ def test_the_first_call_loads_the_kernels_of_every_token_count():
         ("fp8_block", 448, 2, True, 256),
         ("fp8_block", 224, 1, True, 224),
         ("fp8_block", 640, 4, False, 160),
+        ("fp8_tensor", 1856, 8, False, 240),
         ("fp8_modelopt", 1856, 8, False, 240),
         ("fp8_channel", 464, 2, True, 240),
         ("nvfp4_modelopt", 1856, 4, False, 480),
