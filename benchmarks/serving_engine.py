@@ -9,24 +9,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.configs import QWEN3_30B_LAYER
+
 REPLY = "reply: "
 PROMPT_TOKENS, DECODE_STEPS, PREFILL_TOKENS = 32, 48, 4096
 BATCHES = {f"decode step, batch {batch}": batch for batch in (1, 16, 128)}
 PREFILL = f"prefill of {PREFILL_TOKENS} tokens"
 CASES = [*BATCHES, PREFILL]
 
-QWEN3_30B = {
+QWEN3_30B = QWEN3_30B_LAYER | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
     "num_hidden_layers": 48,
-    "hidden_size": 2048,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
     "vocab_size": 151936,
     "max_position_embeddings": 40960,
 }

@@ -10,21 +10,11 @@ import torch
 import transformers
 
 import launch.integrations.transformers  # noqa: F401
+from benchmarks.configs import QWEN3_30B_LAYER
 
 CASES = [(1, 512), (1, 4096), (16, 512)]  # sequences, and tokens in each prompt
 STEPS, ROUNDS = 16, 7
-SIZES = {
-    "hidden_size": 2048,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_hidden_layers": 4,
-    "pad_token_id": 0,
-}
+SIZES = QWEN3_30B_LAYER | {"num_hidden_layers": 4, "pad_token_id": 0}
 
 
 class Clock(transformers.generation.BaseStreamer):

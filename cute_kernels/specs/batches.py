@@ -33,7 +33,7 @@ class BatchOrderParams(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchOrderSpec(SimpleSpec):
-    """It has a block for each expert."""
+    """Turns the batches' counts into the sort's results, with a block for each expert."""
 
     entry: ClassVar[str] = "cute_kernels.routing.batches:order_batches"
     params: ClassVar[type] = BatchOrderParams

@@ -18,7 +18,7 @@ class TiledMatmul(MatmulSpec):
     tile: Tile  # its mainloop is not "auto"
     expert_capacity: int  # entries in the scheduler's table: a multiple of 32
     scatter: bool = False  # a row's output is out[token_of_row[row]]; skipped rows become zero
-    keeps_skipped_rows: bool = False  # as they are, instead
+    keeps_skipped_rows: bool = False  # when scattering, skipped rows are left unwritten, and not zeroed
     atomic: bool = False  # scattered rows are added to what is there, and skipped ones add nothing
     # Only x comes from the previous launch, so weights can stream while that is still running.
     early_weights: bool = False

@@ -23,6 +23,15 @@ _OAI = {"gemm1_alpha": OAI_ALPHA, "gemm1_beta": 1.0}
 _NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
 
 
+def activation_constants(moe_config: Any) -> dict[str, float | None]:
+    """Returns the activation's constants in a `FusedMoEConfig`, under a `FusedMoEQuantConfig`'s names."""
+    return {
+        "gemm1_clamp_limit": moe_config.swiglu_limit,
+        "gemm1_alpha": moe_config.swiglu_alpha,
+        "gemm1_beta": moe_config.swiglu_beta,
+    }
+
+
 def activation_options(activation: Any, config: Any) -> ExpertOptions:
     """Returns the options for a `MoEActivation`, with the constants that `config` has as `gemm1_...`."""
     name = getattr(activation, "value", activation)

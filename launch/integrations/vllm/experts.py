@@ -27,7 +27,7 @@ from launch.api.quantized import Quantized
 from launch.arguments.names import Tensors
 from launch.arguments.operands import operands_of
 from launch.integrations.serving.warming import warm_up
-from launch.integrations.vllm.arguments import translate
+from launch.integrations.vllm.arguments import activation_constants, translate
 from launch.integrations.vllm.routing import FusedRouting
 from launch.ops.workspace import most_batch_scratch, most_scratch
 from launch.problem.layer import Constraints
@@ -62,9 +62,9 @@ class _Experts(FusedMoEExpertsModular):
     ) -> None:
         super().__init__(moe_config, quant_config, max_num_tokens, num_dispatchers)
         self._config = copy.copy(quant_config)  # some methods leave the activation's constants out of theirs
-        for ours, theirs in [("clamp_limit", "limit"), ("alpha", "alpha"), ("beta", "beta")]:
-            if getattr(quant_config, f"gemm1_{ours}") is None:
-                setattr(self._config, f"gemm1_{ours}", getattr(moe_config, f"swiglu_{theirs}"))
+        for name, value in activation_constants(moe_config).items():
+            if getattr(quant_config, name) is None:
+                setattr(self._config, name, value)
         self._constraints = Constraints(batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
         self._most_tokens = moe_config.max_num_tokens * moe_config.dp_size * moe_config.pcp_size
         self._scratch_bytes = 0
@@ -137,10 +137,8 @@ class CuteMoeExperts(_Experts):
         if apply_router_weight_on_input:  # the prepare step has applied them
             one = int32_constant((_FLOAT_ONE,), output.device).view(torch.float32)
             topk_weights = one.expand(topk_ids.shape)
-        x, (tensors, options) = (
-            _as_input(hidden_states, a1q_scale, output.dtype),
-            self._translate(w1, w2, expert_map),
-        )
+        x = _as_input(hidden_states, a1q_scale, output.dtype)
+        tensors, options = self._translate(w1, w2, expert_map)
         tensors.update(topk_ids=topk_ids, topk_weights=topk_weights, out=output)
         tensors.update(workspace=workspace2.view(torch.uint8))
         call = functools.partial(run_layer, x, tensors, options, None, self._constraints)
@@ -180,10 +178,8 @@ class CuteMoeBatchedExperts(_Experts):
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> Any:
         if (capacity := a1.shape[1]) != self._sized_for:
-            self._scratch_bytes, self._sized_for = (
-                most_batch_scratch(self._weights(w1, w2), capacity),
-                capacity,
-            )
+            self._scratch_bytes = most_batch_scratch(self._weights(w1, w2), capacity)
+            self._sized_for = capacity
         return super().moe_problem_size(a1, w1, w2, topk_ids)
 
     def workspace_shapes(self, M: int, N: int, K: int, topk: int, experts: int, local: int, *_: Any) -> Any:
@@ -209,10 +205,8 @@ class CuteMoeBatchedExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
-        x, (tensors, options) = (
-            _as_input(hidden_states, a1q_scale, output.dtype),
-            self._translate(w1, w2, expert_map),
-        )
+        x = _as_input(hidden_states, a1q_scale, output.dtype)
+        tensors, options = self._translate(w1, w2, expert_map)
         counts = expert_tokens_meta.expert_num_tokens[: len(w1)]
         tensors.update(counts=counts, out=output, workspace=workspace2.view(torch.uint8))
         tokens, top_k = max(1, self._all_tokens(len(topk_ids))), topk_ids.shape[1]

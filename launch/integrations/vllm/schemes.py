@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from launch.formats import format_named
+from launch.formats.int4 import INT4
 from launch.formats.recognize import recognize
 
-FINEST: dict[str, dict[str, Any]] = {"int4": {"group_size": 32}}  # the recipes that fit the most sizes
-_INT4_GROUPS = (32, 64, 128)
+# The keywords of `quantize_experts` under which a format accepts the most sizes.
+SMALLEST_GROUPS: dict[str, dict[str, Any]] = {"int4": {"group_size": min(INT4.group_sizes)}}
 
 
 def _fp8(method: Any) -> str:
@@ -25,7 +26,7 @@ def _compressed_fp8(method: Any) -> str:
 
 
 def _compressed_integers(method: Any) -> str:
-    if method.num_bits != 4 or method.group_size not in _INT4_GROUPS:
+    if method.num_bits != 4 or method.group_size not in INT4.group_sizes:
         raise ValueError(
             f"their weights have {method.num_bits} bits in groups of {method.group_size}, "
             "and only 4 bits in groups of 32, 64 or 128 are supported"

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from launch.api.experts import Experts
 from launch.api.layer import fused_experts
 from launch.integrations.vllm import methods, schemes
-from launch.integrations.vllm.arguments import activation_options
+from launch.integrations.vllm.arguments import activation_constants, activation_options
 from launch.ops.flow import rehearse
 from launch.problem.weights import ExpertOptions
 from launch.runtime import driver
@@ -54,7 +54,8 @@ def _check_sizes(
         w2 = torch.empty(experts, hidden, intermediate, dtype=dtype)
         stand_in = Experts(w13, w2, **options._replace(quant=None)._asdict())
         if options.quant:
-            stand_in = quantize_experts(stand_in, options.quant, **schemes.FINEST.get(options.quant, {}))
+            recipe = schemes.SMALLEST_GROUPS.get(options.quant, {})
+            stand_in = quantize_experts(stand_in, options.quant, **recipe)
         inputs = torch.empty(1, hidden, dtype=dtype), torch.empty(1, top_k).int(), torch.empty(1, top_k)
     rehearse(driver.current_gpu(), lambda: fused_experts(*inputs, stand_in))
 
@@ -62,10 +63,7 @@ def _check_sizes(
 def _our_method(layer: Any, moe: Any, build: Callable[[], Any]) -> Any:
     """Returns vLLM's method for the checkpoint, made to compute with our kernels, or raises the reason."""
     _check_features(layer, moe)
-    constants = SimpleNamespace(
-        gemm1_clamp_limit=moe.swiglu_limit, gemm1_alpha=moe.swiglu_alpha, gemm1_beta=moe.swiglu_beta
-    )
-    options = activation_options(moe.activation, constants)
+    options = activation_options(moe.activation, SimpleNamespace(**activation_constants(moe)))
     try:
         with skip_checkpoint_backend_selection():  # so it does not matter which others are installed
             method = build()
