@@ -30,10 +30,10 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str, i
     # each parameter a type and a value of its own, since equal values would be merged. The grid
     # is a run-time value too, or the block index would be folded into a constant.
     @cute.jit
-    def host(blocks: Int32, teams: Int32, address: Int64, params: Any) -> None:
+    def host(blocks: Int32, address: Int64, params: Any) -> None:
         maps = [_placeholder_map(address + 16 * i) for i in range(spec.tensor_maps)]
         kernel(spec, *maps, params).launch(
-            grid=(blocks, teams, 1),
+            grid=(blocks, 1, 1),
             block=(spec.threads, 1, 1),
             min_blocks_per_mp=spec.blocks_per_sm,
             preferred_smem_carveout=100,  # not in the cubin; without one, DSL 4.8 asks a GPU
@@ -43,6 +43,6 @@ def build(spec: KernelSpec, arch: str, scratch: str) -> tuple[bytes, str, str, i
     if not cutlass.__version__.startswith("4.8."):
         options += " --divmod-semantics=python"
     params = make_params(spec.params, lambda code: _SCALARS[code](0))
-    compiled = cute.compile(host, Int32(1), Int32(1), Int64(0), params, options=options)
+    compiled = cute.compile(host, Int32(1), Int64(0), params, options=options)
     (symbol,) = compiled.kernel_info
     return compiled.__cubin__, symbol, cutlass.__version__, cutlass.CUDA_VERSION.major

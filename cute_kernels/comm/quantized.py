@@ -27,7 +27,7 @@ def store_fp8_token(ctx: Context, token: Int32, values: Floats, row_peak: Float3
 
 
 def store_fp8_block(ctx: Context, token: Int32, values: Floats) -> None:
-    scale = block_scale(values)
+    scale = block_scale("e4m3", values)
     store_fp8(ctx, token, values, scale, "block")
     block, within = divide(ctx.vector, SCALE_BLOCK // VECTOR)
     index = Int64(token) * Int64(divide_up(ctx.params.columns, SCALE_BLOCK)) + Int64(block)

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.decode import grouping, hints, stream
-from cute_kernels.decode.context import Columns, Context, Units
+from cute_kernels.decode.context import Columns, Context, Member, Units, find_member
 from cute_kernels.numerics.vectors import sum_in_order
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.ptx import keep_parameters
@@ -15,8 +15,8 @@ from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.decode import CombineParams, DecodeGemm2Params, DecodeGemm2Spec
 
 
-def _own_columns(spec: DecodeGemm2Spec, columns: Int32) -> Columns:
-    block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+def _own_columns(spec: DecodeGemm2Spec, member: Member, columns: Int32) -> Columns:
+    block, blocks = member.index, member.blocks.value
     first, end = (VECTOR * divide(divide(columns, VECTOR)[0] * b, blocks)[0] for b in (block, block + 1))
     column_tiles = divisor(divide_up(end - first, spec.tile_columns))
     uniform = cute.arch.make_warp_uniform
@@ -87,7 +87,7 @@ def _combine(ctx: Context, spec: cutlass.Constexpr[DecodeGemm2Spec], combine: Co
 @cute.jit
 def _publish_rows(ctx: Context, combine: CombineParams) -> None:
     """Writes `row_of_slot` for the launch that sums, before that launch is released."""
-    if (cute.arch.block_idx()[0] == 0) & (ctx.thread < ctx.slots):
+    if (ctx.member.index == 0) & (ctx.thread < ctx.slots):
         row, table = ctx.row_of_slot[ctx.thread], memory.global_array(combine.row_of_slot, Int32)
         table[ctx.first_slot + ctx.thread] = select(row >= 0, ctx.first_slot + row, row)
         memory.fence_device()
@@ -97,7 +97,8 @@ def _publish_rows(ctx: Context, combine: CombineParams) -> None:
 @cute.kernel
 def decode_gemm2(spec: cutlass.Constexpr[DecodeGemm2Spec], params: DecodeGemm2Params) -> None:
     keep_parameters(params)
-    ctx = Context(spec, params.decode, _own_columns(spec, params.decode.matmul.columns))
+    member = find_member(spec, params.decode)
+    ctx = Context(spec, params.decode, member, _own_columns(spec, member, params.decode.matmul.columns))
     row_tiles = grouping.group_choices(ctx, grouping.prepare(ctx))
     if cutlass.const_expr(not spec.combines):
         _publish_rows(ctx, params.combine)

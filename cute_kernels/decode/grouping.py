@@ -4,7 +4,6 @@ A thread looks after one slot. Experts get their rows and row tiles in the order
 chosen. Up to 32 slots take one warp; more find one another through a mask of slots for each expert.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from cute_kernels.primitives.scalar import Divisor, divide, divide_up, divisor, 
 from cute_kernels.primitives.warp import exclusive_prefix_sum, match_any, named_barrier
 from cute_kernels.routing import choices
 from cute_kernels.routing.route import choose
-from cute_kernels.specs.decode import WARPS
 from cute_kernels.specs.routing import RoutingRule
 
 Weigh = Callable[[], Float32]
@@ -56,19 +54,30 @@ def prepare(ctx: Context) -> Divisor:
     return divisor(cutlass.min(ctx.spec.tile_rows, ctx.window.rows))
 
 
+def _reports(ctx: Context) -> Boolean:
+    """Returns whether this is the one block, of its team's two launches, that reports the choices."""
+    return Boolean(ctx.spec.gather) & (ctx.member.index == 0)
+
+
 def _routed(ctx: Context, rule: RoutingRule, token: Int32) -> tuple[Int32, Weigh]:
-    """Routes a token, with a whole warp. One block of GEMM1 reports the ids."""
-    (expert, weigh), slot = choose(rule, ctx.choices.route, token), token * rule.top_k + ctx.lane
-    if ctx.spec.gather:
-        reports = (cute.arch.block_idx()[0] == 0) & (ctx.lane < rule.top_k)
-        memory.store_word(ctx.choices.route.ids + 4 * Int64(slot), expert, reports)
-    return expert, weigh
+    """Routes a token, with a whole warp."""
+    route = ctx.choices.route
+    expert, weigh = choose(rule, route, token)
+    if not ctx.spec.gather:
+        return expert, weigh
+
+    def reported(array: Int64, value: Int32 | Float32) -> Int32 | Float32:
+        place = array + 4 * Int64(token * rule.top_k + ctx.lane)
+        memory.store_word(place, value, _reports(ctx) & (ctx.lane < rule.top_k))
+        return value
+
+    return reported(route.ids, expert), lambda: reported(route.weights, weigh())
 
 
 @cute.jit
 def _route(ctx: Context, rule: RoutingRule) -> None:
     ids, weights = _spare(ctx, _IDS), _spare(ctx, _WEIGHTS, Float32)
-    for token in cutlass.range(ctx.warp, ctx.tokens, WARPS, unroll=1):
+    for token in cutlass.range(ctx.warp, ctx.tokens, ctx.spec.warps, unroll=1):
         expert, weigh = _routed(ctx, rule, token)
         weight = weigh()
         if ctx.lane < rule.top_k:
@@ -76,22 +85,33 @@ def _route(ctx: Context, rule: RoutingRule) -> None:
     cute.arch.sync_threads()
 
 
-def _own_choice(ctx: Context) -> tuple[_Choice, Weigh]:
-    spec, params, slot = (
-        ctx.spec.choices,
-        ctx.choices,
-        ctx.first_slot + cutlass.min(ctx.thread, ctx.slots - 1),
-    )
-    if spec.rule and ctx.spec.single_token:
+def _read_choice(ctx: Context, slot: choices.Slot) -> tuple[Int32 | Int64, Weigh]:
+    spec, params = ctx.spec.choices, ctx.choices
+    if spec.rule is None:
+        expert, weight = choices.load_id(spec, params, slot), choices.load_routed_weight(spec, params, slot)
+    elif ctx.spec.single_token:
         expert, weigh = _routed(ctx, spec.rule, ctx.first_token)
+        needs_first = spec.shared_slot and spec.map_dtype
+        return cute.arch.shuffle_sync(expert, slot.choice) if needs_first else expert, weigh
     else:
-        ids = _spare(ctx, _IDS) + slot if spec.rule else choices.id_pointer(spec, params, slot)
-        weights = (
-            _spare(ctx, _WEIGHTS, Float32) + slot if spec.rule else choices.weight_pointer(spec, params, slot)
-        )
-        expert, weigh = ids[0], functools.partial(Float32, weights[0])
-    expert = choices.bin_of(spec, params, divide(slot, spec.top_k)[0], expert)
-    return _Choice(expert, (ctx.thread < ctx.slots) & (expert < spec.local_experts)), weigh
+        index = slot.token * spec.rule.top_k + slot.choice
+        expert, weight = _spare(ctx, _IDS)[index], _spare(ctx, _WEIGHTS, Float32)[index]
+    return expert, lambda: weight
+
+
+def _own_choice(ctx: Context) -> tuple[_Choice, Weigh]:
+    """Returns the thread's choice, and a function that gives its weight and counts it. Call that once."""
+    spec, params, exists = ctx.spec.choices, ctx.choices, ctx.thread < ctx.slots
+    slot = choices.locate_slot(spec, ctx.first_slot + cutlass.min(ctx.thread, ctx.slots - 1))
+    expert, weigh_routed = _read_choice(ctx, slot)
+
+    def weigh() -> Float32:
+        if ctx.spec.gather:
+            choices.count_choice(spec, params, slot, expert, exists & _reports(ctx))
+        return choices.weight_of(spec, params, slot, weigh_routed())
+
+    bin_ = choices.bin_of(spec, params, slot, expert)
+    return _Choice(bin_, exists & (bin_ < spec.local_experts)), weigh
 
 
 def _count_in(ctx: Context, rank: _Rank, word: Int32 | int, mask: Int32) -> _Rank:

@@ -18,7 +18,6 @@ from cute_kernels.primitives.scalar import float_bits
 from cute_kernels.primitives.warp import reduce_float
 from cute_kernels.rows.quantize import token_scale
 from cute_kernels.specs.base import VECTOR
-from cute_kernels.specs.decode import WARPS
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.matmul import SLICE_BYTES
 
@@ -69,7 +68,7 @@ def _copy_span(ctx: Context, span: _Span) -> None:
 
 @cute.jit
 def _copy(ctx: Context, window: Window) -> None:
-    for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * WARPS, unroll=1):
+    for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * ctx.spec.warps, unroll=1):
         _copy_span(ctx, _span(ctx, window, index))
 
 
@@ -77,7 +76,7 @@ def _copy(ctx: Context, window: Window) -> None:
 def _find_scales(ctx: Context, target: ActivationFormat, window: Window) -> None:
     """Finds the scale of each row that has been copied in 16 bits, with a warp for each."""
     cute.arch.sync_threads()
-    for row in cutlass.range(ctx.warp, window.rows, WARPS, unroll=1):
+    for row in cutlass.range(ctx.warp, window.rows, ctx.spec.warps, unroll=1):
         peak = Float32(0.0)
         for slice_ in cutlass.range(0, 2 * ctx.spans.value, _WARP_SLICES, unroll=4):
             words = memory.load_smem_vector(input_address(ctx, row, slice_) + 16 * ctx.lane)
@@ -99,7 +98,7 @@ def _convert_in_place(ctx: Context, target: ActivationFormat, window: Window) ->
     """Converts the vectors that the thread has copied. A row has an even number of spans, so warps agree."""
     if cutlass.const_expr(target.is_quantized):
         _find_scales(ctx, target, window)
-    for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * WARPS, unroll=1):
+    for index in cutlass.range(ctx.thread >> 4, window.rows * ctx.spans.value, 2 * ctx.spec.warps, unroll=1):
         span = _span(ctx, window, index)
         place = input_address(ctx, span.row, span.first_slice) + 16 * (ctx.lane & 15)
         memory.store_smem_vector(place, _in_final_form(ctx, target, span.row, memory.load_smem_vector(place)))
@@ -107,7 +106,7 @@ def _convert_in_place(ctx: Context, target: ActivationFormat, window: Window) ->
 
 def _load_spans(ctx: Context, window: Window, first: Int32) -> list[Int32]:
     words: list[Int32] = []
-    for span in (_span(ctx, window, first + i * WARPS) for i in range(_AT_ONCE)):
+    for span in (_span(ctx, window, first + i * ctx.spec.warps) for i in range(_AT_ONCE)):
         column = span.first_slice * SLICE_BYTES + ctx.lane * VECTOR
         source = memory.row_address(ctx.params.x + Int64(2 * column), span.source, ctx.params.x_pitch)
         words += memory.load_vector(source, span.exists & (column < 2 * ctx.input_depth))
@@ -121,7 +120,7 @@ def _quantize_span(
     if span.exists:
         values = widen(ctx.spec.out_dtype, words)
         if cutlass.const_expr(target.scope == "block"):
-            scale = block_scale(values)
+            scale = block_scale(target.element, values)
         elif cutlass.const_expr(target.scope == "token"):
             scale = memory.smem_array(scale_address(ctx, span.row, 0), Float32)[0]
         codes = quantize_vector(target, values, scale)
@@ -135,19 +134,19 @@ def _quantize(
     ctx: Context, target: ActivationFormat, window: Window, words: list[Int32], scale: Float32
 ) -> None:
     if cutlass.const_expr(target.scope == "token"):
-        for row in cutlass.range(ctx.warp, window.rows, WARPS, unroll=1):
+        for row in cutlass.range(ctx.warp, window.rows, ctx.spec.warps, unroll=1):
             source = memory.row_address(ctx.params.x, _source(ctx, window, row), ctx.params.x_pitch)
             found = token_scale(ctx.spec.out_dtype, target.element, source, 2 * ctx.input_depth)
             memory.store_smem_word(scale_address(ctx, row, 0), float_bits(found))
         cute.arch.sync_threads()
     spans = window.rows * ctx.spans.value
-    for first in cutlass.range(ctx.warp, spans, _AT_ONCE * WARPS, unroll=1):
+    for first in cutlass.range(ctx.warp, spans, _AT_ONCE * ctx.spec.warps, unroll=1):
         for i in cutlass.range_constexpr(_AT_ONCE):
             _quantize_span(
-                ctx, target, _span(ctx, window, first + i * WARPS), words[4 * i : 4 * i + 4], scale
+                ctx, target, _span(ctx, window, first + i * ctx.spec.warps), words[4 * i : 4 * i + 4], scale
             )
-        if first + _AT_ONCE * WARPS < spans:
-            words = _load_spans(ctx, window, first + _AT_ONCE * WARPS)
+        if first + _AT_ONCE * ctx.spec.warps < spans:
+            words = _load_spans(ctx, window, first + _AT_ONCE * ctx.spec.warps)
 
 
 def start(ctx: Context, window: Window) -> Started:

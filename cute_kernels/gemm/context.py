@@ -1,6 +1,6 @@
 """What all the warps of a block have in common."""
 
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from cute_kernels.gemm.queue import WorkQueue
 from cute_kernels.gemm.scheduler import TileScheduler
@@ -30,6 +30,11 @@ class Context(Matmul):
         self.pipeline = Pipeline(self.smem + spec.smem.barriers, spec.smem.stages)
         self.queue = WorkQueue(self.smem + spec.smem.queue)
         self.scheduler = TileScheduler(spec, params, self.smem + spec.smem.scheduler)
+
+    @property
+    def product_dtype(self) -> type:
+        """Returns the type in which the tensor cores add."""
+        return Int32 if self.spec.input.element == "int8" else Float32
 
     def sync_epilogue(self, warpgroup: Int32 | int, threads: int = WARPGROUP) -> None:
         """Waits for so many threads, from this consumer warpgroup on."""

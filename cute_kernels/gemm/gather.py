@@ -50,7 +50,7 @@ def _is_copied(ctx: Context, thread: Int32, work: WorkTile, pass_: int) -> Boole
 
     With 4-bit weights, a token has up to four times the bytes of a weight row, so unused rows are skipped.
     """
-    if ctx.spec.weights.by_group:
+    if ctx.spec.weights.bits == 4:
         return work.rows - (thread >> 3) > pass_ * _PASS_ROWS
     room = ctx.spec.tile.tokens - pass_ * _PASS_ROWS
     return room >= _PASS_ROWS or thread >> 3 < room

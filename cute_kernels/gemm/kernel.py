@@ -4,6 +4,8 @@ Warpgroup 0 is the producer: its first warp loads the weights, and the others th
 two, the consumers, multiply and run the epilogue. With tcgen05, one warp of a last one multiplies for them.
 """
 
+from typing import Any
+
 import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.experimental.cuda import TensorMap
@@ -11,6 +13,7 @@ from cutlass.experimental.cuda import TensorMap
 from cute_kernels.gemm import loaders
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
+from cute_kernels.gemm.epilogues.logits import LogitsEpilogue
 from cute_kernels.gemm.epilogues.rows import zero_skipped_rows
 from cute_kernels.gemm.epilogues.tokenwise import TokenwiseEpilogue
 from cute_kernels.gemm.mainloops import portable, tcgen05, wgmma
@@ -23,7 +26,7 @@ from cute_kernels.specs.base import WARP, WARPGROUP
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec
 from cute_kernels.specs.tile import MMA_ROWS
 
-Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue
+Epilogue = ChannelwiseEpilogue | TokenwiseEpilogue | LogitsEpilogue
 _WARPS = WARPGROUP // WARP  # in a warpgroup
 
 
@@ -42,8 +45,8 @@ def _mainloop(
         {"wgmma": wgmma, "mma": portable}[ctx.spec.tile.mainloop].run(ctx, warpgroup, acc, rows, state)
 
 
-def _make_acc(spec: GemmSpec) -> cute.Tensor:
-    dtype = Int32 if spec.input.element == "int8" else Float32
+def _make_acc(ctx: Context) -> cute.Tensor:
+    spec, dtype = ctx.spec, Float32 if ctx.spec.promotes else ctx.product_dtype
     acc = cute.make_rmem_tensor((spec.mma_widths[-1] // 2, spec.mmas), dtype)
     if spec.tile.mainloop == "wgmma":  # the others clear them for every tile
         acc.fill(dtype(0))
@@ -51,6 +54,8 @@ def _make_acc(spec: GemmSpec) -> cute.Tensor:
 
 
 def _make_epilogue(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> Epilogue:
+    if ctx.spec.logits:
+        return LogitsEpilogue(ctx, warpgroup, thread)
     if ctx.spec.orientation.tokens_are_m:
         return TokenwiseEpilogue(ctx, out, warpgroup, thread)
     return ChannelwiseEpilogue(ctx, warpgroup, thread)
@@ -69,7 +74,7 @@ def _skip_tile(ctx: Context, state: PipelineState) -> None:
 def _run_tile(
     ctx: Context,
     warpgroup: Int32,
-    epilogue: Epilogue,
+    epilogue: Any,  # an `Epilogue`, which takes back what it has fetched
     acc: cute.Tensor,
     work: WorkTile,
     state: PipelineState,
@@ -97,7 +102,7 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
         cute.arch.setmaxregister_increase(spec.warps.registers.consumer)  # type: ignore[union-attr]
     cute.arch.griddepcontrol_wait()
     epilogue = _make_epilogue(ctx, out, warpgroup, thread)
-    acc = _make_acc(spec)
+    acc = _make_acc(ctx)
     state, queue_state, tmem_state = initial_state(), initial_state(), initial_state()
     if cutlass.const_expr(stride > 1):
         state = ctx.pipeline.advance(state, warpgroup * ctx.steps)
@@ -119,7 +124,9 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
 
 
 @cute.jit
-def _produce(ctx: Context, weights: TensorMap, tokens: TensorMap, warp: Int32, thread: Int32) -> None:
+def _produce(
+    ctx: Context, weights: loaders.WeightMaps, tokens: TensorMap, warp: Int32, thread: Int32
+) -> None:
     if cutlass.const_expr(ctx.spec.warps.registers is not None):
         cute.arch.setmaxregister_decrease(ctx.spec.warps.registers.producer)  # type: ignore[union-attr]
     if warp == 0:
@@ -135,9 +142,10 @@ def grouped_gemm(
     weights: cutlass.GridConstant[TensorMap],
     tokens: cutlass.GridConstant[TensorMap],
     out: cutlass.GridConstant[TensorMap],
+    shared_weights: cutlass.GridConstant[TensorMap],
     params: GemmParams,
 ) -> None:
-    keep_parameters(params, weights, tokens, out)
+    keep_parameters(params, weights, tokens, out, shared_weights)
     ctx = Context(spec, params)
     thread, warp = cute.arch.thread_idx()[0], warp_index()
     issuer_warp = _WARPS * (1 + spec.warps.consumers)
@@ -159,7 +167,7 @@ def grouped_gemm(
     cute.arch.griddepcontrol_launch_dependents()
 
     if warp < _WARPS:
-        _produce(ctx, weights, tokens, warp, thread)
+        _produce(ctx, (weights, shared_weights), tokens, warp, thread)
     elif cutlass.const_expr(not spec.mainloop.in_tensor_memory):  # noqa: SIM114
         _consume(ctx, out, (warp >> 2) - 1, thread & (WARPGROUP - 1))
     elif warp < issuer_warp:

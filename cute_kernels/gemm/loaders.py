@@ -14,16 +14,23 @@ from cute_kernels.matmul.context import WorkTile
 from cute_kernels.primitives import tma
 from cute_kernels.primitives.memory import cp_async_wait_all
 from cute_kernels.primitives.pipeline import PipelineState, initial_state
-from cute_kernels.primitives.scalar import divide_up
+from cute_kernels.primitives.scalar import divide_up, select
 from cute_kernels.specs.matmul import SLICE, SLICE_BYTES
 
+WeightMaps = tuple[TensorMap, TensorMap]  # of the routed experts, and of the shared one
 _FEWEST_WAVES = 3  # for claiming to pay. With fewer, the first blocks to start would take too much.
 
 
 def _weight_coordinates(ctx: Context, work: WorkTile, k: Int32) -> tuple[Int32 | int, ...]:
     """Returns a box's origin. A gated map alternates eight rows of each half, so both meet in one thread."""
     column = work.first_column
-    return (k, 0, 0, column >> 3, work.expert) if ctx.spec.gated else (k, column, work.expert)
+    expert = select(ctx.is_shared(work), Int32(0), work.expert) if ctx.spec.has_shared_expert else work.expert
+    return (k, 0, 0, column >> 3, expert) if ctx.spec.gated else (k, column, expert)
+
+
+def _weight_map(ctx: Context, maps: WeightMaps, work: WorkTile) -> Int64:
+    routed, shared = map(tma.map_address, maps)
+    return select(ctx.is_shared(work), shared, routed) if ctx.spec.has_shared_expert else routed
 
 
 def _l2_policy(ctx: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
@@ -33,7 +40,7 @@ def _l2_policy(ctx: Context, sole_reader: Boolean, slice_: Int32) -> Int64:
 
 @cute.jit
 def _load_weight_boxes(
-    ctx: Context, weights: TensorMap, work: WorkTile, sole_reader: Boolean, state: PipelineState, step: Int32
+    ctx: Context, maps: WeightMaps, work: WorkTile, sole_reader: Boolean, state: PipelineState, step: Int32
 ) -> None:
     spec = ctx.spec
     with cute.arch.elect_one():
@@ -42,11 +49,17 @@ def _load_weight_boxes(
         for i in cutlass.range_constexpr(spec.slices):
             origin = _weight_coordinates(ctx, work, step * spec.tile.depth + i * SLICE)
             policy = _l2_policy(ctx, sole_reader, step * spec.slices + i)
-            tma.load_box(ctx.weights_slice(state.stage, i), weights, origin, ctx.pipeline.full(state), policy)
+            tma.load_box(
+                ctx.weights_slice(state.stage, i),
+                _weight_map(ctx, maps, work),
+                origin,
+                ctx.pipeline.full(state),
+                policy,
+            )
 
 
 @cute.jit
-def schedule_and_load_weights(ctx: Context, weights: TensorMap) -> None:
+def schedule_and_load_weights(ctx: Context, maps: WeightMaps) -> None:
     ctx.scheduler.fill_table()
     index, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
     total = ctx.scheduler.total_tiles()
@@ -59,9 +72,9 @@ def schedule_and_load_weights(ctx: Context, weights: TensorMap) -> None:
         for step in cutlass.range(ctx.steps, unroll=1):
             index = ctx.scheduler.claim(index, claims & (step == ctx.steps - 1))
             ctx.pipeline.producer_acquire(state)
-            _load_weight_boxes(ctx, weights, work, sole_reader, state, step)
+            _load_weight_boxes(ctx, maps, work, sole_reader, state, step)
             if cutlass.const_expr(ctx.spec.weights.by_block):
-                scales.load_weight_scales(ctx, scale_source, state, step)
+                scales.load_weight_scales(ctx, work, scale_source, state, step)
             elif cutlass.const_expr(ctx.spec.weights.by_group):
                 scales.load_groups(ctx, work, state, step)
             state = ctx.pipeline.next(state)
@@ -89,7 +102,7 @@ def _load_sorted_tile(ctx: Context, tokens: TensorMap, work: WorkTile, state: Pi
                 for i in cutlass.range_constexpr(spec.input_slices):
                     origin = (step * (spec.input_slices * SLICE) + i * SLICE, work.first_row + row)
                     target = ctx.tokens_slice(state.stage, i) + row * SLICE_BYTES
-                    tma.load_box(target, tokens, origin, ctx.pipeline.full(state))
+                    tma.load_box(target, tma.map_address(tokens), origin, ctx.pipeline.full(state))
         state = ctx.pipeline.next(state)
 
 

@@ -13,6 +13,7 @@ from cute_kernels.matmul.scales import (
     clamp_block,
     load_weight_scale,
     token_scale_address,
+    weight_scale_dtype,
     weight_scale_index,
     weight_scale_value,
 )
@@ -37,22 +38,26 @@ def weight_scale_source(ctx: Context, work: WorkTile) -> Int32 | None:
     return weight_scale_index(ctx, work, octet * VECTOR, half)
 
 
-def load_weight_scales(ctx: Context, source: Int32, state: PipelineState, step: Int32) -> None:
+def load_weight_scales(
+    ctx: Context, work: WorkTile, source: Int32, state: PipelineState, step: Int32
+) -> None:
     """Fills a stage's weight scales, and arrives once for each lane.
 
-    No `cp.async` is as small as a ue8m0 scale, so those pass through registers.
+    No `cp.async` is smaller than an fp32 scale, so the others pass through registers.
     """
-    layout, is_ue8m0 = ctx.params.weight_scales, ctx.spec.weights.has_ue8m0_scales
+    layout, is_narrow = ctx.params.weight_scales, weight_scale_dtype(ctx) != "float32"
     for i in range(ctx.spec.slices):
         index = source + block_of(ctx, step, i) * layout.block_stride
         target = ctx.scales_slice(state.stage, i) + 4 * (
             ctx.spec.scale_sizes.token_words + cute.arch.lane_idx()
         )
-        if is_ue8m0:
-            memory.smem_array(target, Float32)[0] = weight_scale_value(ctx, load_weight_scale(ctx, index))
+        if is_narrow:
+            memory.smem_array(target, Float32)[0] = weight_scale_value(
+                ctx, load_weight_scale(ctx, work, index)
+            )
         else:
-            memory.cp_async_4(target, layout.base + 4 * Int64(index))
-    arrive = cute.arch.mbarrier_arrive if is_ue8m0 else cute.arch.cp_async_mbarrier_arrive_noinc
+            memory.cp_async_4(target, ctx.base_of("weight_scales", work) + 4 * Int64(index))
+    arrive = cute.arch.mbarrier_arrive if is_narrow else cute.arch.cp_async_mbarrier_arrive_noinc
     arrive(ctx.pipeline.full(state))
 
 

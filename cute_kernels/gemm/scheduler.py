@@ -17,7 +17,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from cute_kernels.matmul.context import WorkTile
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import atomic_increment_if, load_word_from_l2, smem_array
-from cute_kernels.primitives.scalar import divide, divide_up
+from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import count_lanes, exclusive_prefix_sum
 from cute_kernels.specs.base import WARP
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec
@@ -34,14 +34,18 @@ class TileScheduler(Invariant):
         self.first_tiles = self.first_rows + (spec.expert_capacity + 1)
         self.column_tiles = divide_up(self.matmul.columns, spec.tile_columns)
 
+    def _first_row(self, expert: Int32) -> Int32:
+        if self.spec.logits:
+            return select(expert > 0, self.matmul.rows, 0)
+        return load_word_from_l2(
+            self.matmul.order.offsets + 4 * Int64(cutlass.min(expert, self.matmul.experts))
+        )
+
     def fill_table(self) -> None:
         """Reads the offsets, and clamps them so that no values can make the kernel leave its buffers."""
         matmul, first = self.matmul, cute.arch.lane_idx() * self.lane_experts
         experts = [first + i for i in range(self.lane_experts + 1)]
-        offsets = [
-            load_word_from_l2(matmul.order.offsets + 4 * Int64(cutlass.min(e, matmul.experts)))
-            for e in experts
-        ]
+        offsets = [self._first_row(e) for e in experts]
         offsets = [cutlass.max(0, cutlass.min(offset, matmul.rows)) for offset in offsets]
         most_rows = self.spec.tile.tokens
         tiles = [divide_up(cutlass.max(0, end - start), most_rows) for start, end in pairwise(offsets)]

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import global_array
+from cute_kernels.primitives.scalar import select
 from cute_kernels.specs.matmul import MatmulParams, MatmulSpec
 
 
@@ -33,6 +34,17 @@ class Matmul(Invariant):
     def input_depth(self) -> Int32:
         """Returns the 16-bit words in a row of the input, as it is multiplied."""
         return self.params.depth * self.spec.input_ratio
+
+    def is_shared(self, work: WorkTile) -> Boolean:
+        """Returns whether a tile is the shared expert's, in a matmul that has one."""
+        return work.expert == self.params.experts - 1
+
+    def base_of(self, name: str, work: WorkTile) -> Int64:
+        """Returns the address from which a tile's expert is counted, in a tensor of `SharedExpertParams`."""
+        base = getattr(self.params, name).base
+        if not self.spec.has_shared_expert:
+            return base
+        return select(self.is_shared(work), getattr(self.params.shared_expert, name), base)
 
     def token_of(self, row: Int32) -> Int32:
         return global_array(self.params.order.token_of_row, Int32)[row]

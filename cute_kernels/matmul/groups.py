@@ -1,23 +1,33 @@
-"""Brings the scales and zero points of 4-bit weights to shared memory, and from there to the lanes.
+"""Brings group scales and zero points to shared memory, and from there to the lanes.
 
 `specs/groups.py` has their layout. A strip's rows are in the order of the weights': if they are gated, eight
 of one half and then eight of the other.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from cute_kernels.matmul.context import Matmul, WorkTile
 from cute_kernels.numerics.four_bit import Group, decode_groups
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.scalar import divide, funnel_shift_right, select
 from cute_kernels.specs.base import VECTOR, ceil_div
-from cute_kernels.specs.formats import RUN, Scales
+from cute_kernels.specs.formats import Scales
 from cute_kernels.specs.groups import STRIP
+
+_QUAD_BYTES = 16  # of a row, of which each of four lanes has a word
+
+
+class StoredGroups(NamedTuple):
+    """What a lane loads for its row in one half of a strip, along one slice."""
+
+    scales: Iterable[Int32]  # words of them
+    zero_points: Iterable[Int32]  # each in the low nibble of a word
 
 
 def _scales(ctx: Matmul) -> Scales:
@@ -54,6 +64,13 @@ def _groups_left(ctx: Matmul, slice_: Int32) -> Int32:
     return divide(ctx.params.depth, size // weights_in_word)[0] - slice_ * ctx.spec.groups.advance
 
 
+def _shift_along_k(ctx: Matmul, slice_: Int32) -> Int32 | int:
+    """Returns, modulo a copy's size, the bytes from a row's first scale to a slice's."""
+    layout = ctx.spec.groups
+    step = layout.advance * layout.scale_bytes % layout.copy_bytes
+    return slice_ * step if step else 0
+
+
 Copy = Callable[[Int32, Int64, Boolean | bool], None]  # starts one to a target from a source, if wanted
 
 
@@ -78,46 +95,70 @@ def _copy_strips(
             copy(target + strip * ctx.spec.groups.strip_bytes, address, True)
 
 
-def _copy_scales(ctx: Matmul, lane: Int32, work: WorkTile, slice_: Int32, target: Int32, strips: int) -> None:
+def _copy_scales(
+    ctx: Matmul,
+    lane: Int32,
+    work: WorkTile,
+    slice_: Int32,
+    target: Int32,
+    strips: int,
+    wanted: Boolean | bool,
+) -> None:
     """Copies with two lanes to a row. Past K it writes zeros, since a scale there could be infinite."""
-    layout, (base, expert_stride, row_stride, *_) = ctx.spec.groups, ctx.params.weight_scales
+    layout, (_, expert_stride, row_stride, *_) = ctx.spec.groups, ctx.params.weight_scales
     size = layout.copy_bytes
     column, row = _column_and_row(ctx, work.first_column, (lane >> 1) & 7, lane >> 4)
-    index = work.expert * expert_stride + row * row_stride + slice_ * layout.advance
-    first = memory.row_address(base, index, Int32(layout.scale_bytes))
-    lead = 0 if layout.is_aligned else Int32(first) & (size - 1)  # bytes that are copied before the first
+    index = work.expert * expert_stride + row * row_stride
+    along_k = Int64(Uint32(slice_ * layout.advance * layout.scale_bytes))
+    row_start = memory.row_address(ctx.base_of("weight_scales", work), index, Int32(layout.scale_bytes))
+    # The bytes that are copied before the first scale:
+    lead = 0 if layout.is_aligned else (Int32(row_start) + _shift_along_k(ctx, slice_)) & (size - 1)
     strip_pitch = _strip_rows(ctx) * row_stride * layout.scale_bytes
     for pair in range(0, layout.copies, 2):
         byte = size * (pair + (lane & 1))
         left = _groups_left(ctx, slice_) * layout.scale_bytes + lead - byte
-        place, source = target + (lane >> 1) * layout.pitch + byte, first + Int64(byte - lead)
+        place, source = target + (lane >> 1) * layout.pitch + byte, row_start + Int64(byte - lead) + along_k
         if layout.is_aligned:
             copy = partial(memory.cp_async_or_zeros, size, left > 0)
         else:
             copy = partial(memory.cp_async_prefix, size, cutlass.max(0, cutlass.min(left, size)))
-        _copy_strips(ctx, copy, place, source, strip_pitch, column, byte < layout.pitch, strips)
+        _copy_strips(ctx, copy, place, source, strip_pitch, column, (byte < layout.pitch) & wanted, strips)
 
 
 def _copy_zero_points(
-    ctx: Matmul, lane: Int32, work: WorkTile, slice_: Int32, target: Int32, strips: int
+    ctx: Matmul,
+    lane: Int32,
+    work: WorkTile,
+    slice_: Int32,
+    target: Int32,
+    strips: int,
+    wanted: Boolean | bool,
 ) -> None:
     """Copies a word of eight rows with each lane. In every layout, a strip's rows lie in two such words."""
-    layout, (base, expert_stride, row_stride) = ctx.spec.groups, ctx.params.zero_points
+    layout, (_, expert_stride, row_stride) = ctx.spec.groups, ctx.params.zero_points
     group, which = lane >> 1, lane & 1
     column, row = _column_and_row(ctx, work.first_column, 4 * which, which)
     index = work.expert * expert_stride + (row >> 3) * row_stride + slice_ * layout.advance + group
-    first = memory.row_address(base, index, Int32(4))
+    first = memory.row_address(ctx.base_of("zero_points", work), index, Int32(4))
     is_inside = group < cutlass.min(layout.groups, _groups_left(ctx, slice_))
     place = target + layout.zero_point_offset + 4 * (which * layout.groups + group)
     strip_pitch = 4 * (_strip_rows(ctx) >> 3) * row_stride
-    _copy_strips(ctx, memory.cp_async_4, place, first, strip_pitch, column, is_inside, strips)
+    _copy_strips(ctx, memory.cp_async_4, place, first, strip_pitch, column, is_inside & wanted, strips)
 
 
-def copy_groups(ctx: Matmul, lane: Int32, work: WorkTile, slice_: Int32, target: Int32, strips: int) -> None:
+def copy_groups(
+    ctx: Matmul,
+    lane: Int32,
+    work: WorkTile,
+    slice_: Int32,
+    target: Int32,
+    strips: int,
+    wanted: Boolean | bool = True,
+) -> None:
     """Starts copying what so many strips need for one slice of K. A whole warp calls this."""
-    _copy_scales(ctx, lane, work, slice_, target, strips)
+    _copy_scales(ctx, lane, work, slice_, target, strips, wanted)
     if ctx.spec.weights.zero_points:
-        _copy_zero_points(ctx, lane, work, slice_, target, strips)
+        _copy_zero_points(ctx, lane, work, slice_, target, strips, wanted)
 
 
 def _aligned_words(address: Int32, count: int) -> Iterator[Int32]:
@@ -127,16 +168,35 @@ def _aligned_words(address: Int32, count: int) -> Iterator[Int32]:
         yield from memory.load_smem_words(address + 8 * i)
 
 
+def _own_row(ctx: Matmul, strip: Int32, half: int) -> Int32:
+    """Returns the address of the copies that cover the scales of the lane's row."""
+    pitch = ctx.spec.groups.pitch
+    return strip + (cute.arch.lane_idx() >> 2) * pitch + half * VECTOR * pitch
+
+
+def _lead(ctx: Matmul, slice_: Int32, half: int) -> Int32:
+    """Returns, modulo a copy's size, the bytes that were copied before the first scale of the lane's row.
+
+    Strips and experts are whole copies apart, and so lead alike.
+    """
+    layout, scales = ctx.spec.groups, ctx.params.weight_scales
+    row = _column_and_row(ctx, 0, cute.arch.lane_idx() >> 2, half)[1]
+    return Int32(scales.base) + row * scales.row_stride * layout.scale_bytes + _shift_along_k(ctx, slice_)
+
+
+def first_scale(ctx: Matmul, strip: Int32, slice_: Int32, half: int) -> Int32:
+    """Returns the address of the first scale of the lane's row, in a half of the strip at this address."""
+    layout, address = ctx.spec.groups, _own_row(ctx, strip, half)
+    return address if layout.is_aligned else address + (_lead(ctx, slice_, half) & (layout.copy_bytes - 1))
+
+
 def _scale_words(ctx: Matmul, strip: Int32, slice_: Int32, half: int) -> Iterator[Int32]:
-    """Yields the scales of the lane's row. Strips and experts are whole copies apart, and so lead alike."""
-    layout, index = ctx.spec.groups, cute.arch.lane_idx() >> 2
-    address = strip + index * layout.pitch + half * VECTOR * layout.pitch
+    layout, address = ctx.spec.groups, _own_row(ctx, strip, half)
     count = ceil_div(layout.groups * layout.scale_bytes, 4)
     if layout.is_aligned:
         yield from _aligned_words(address, count)
         return
-    scales, row = ctx.params.weight_scales, _column_and_row(ctx, 0, index, half)[1]
-    lead = Int32(scales.base) + (row * scales.row_stride + slice_ * layout.advance) * layout.scale_bytes
+    lead = _lead(ctx, slice_, half)
     address += lead & (layout.copy_bytes - 4)
     low = memory.load_smem_word(address)
     for i in range(count):
@@ -146,19 +206,24 @@ def _scale_words(ctx: Matmul, strip: Int32, slice_: Int32, half: int) -> Iterato
 
 
 def _zero_points(ctx: Matmul, strip: Int32, half: int) -> Iterator[Int32]:
+    if not ctx.spec.weights.zero_points:
+        return
     layout, index = ctx.spec.groups, cute.arch.lane_idx() >> 2
     row = _column_and_row(ctx, 0, index, half)[1]
     which = select(ctx.params.weight_scales.column_step == 2, index >> 2, half) if ctx.spec.gated else half
     words = _aligned_words(strip + layout.zero_point_offset + 4 * layout.groups * which, layout.groups)
-    return (word >> 4 * (row & 7) for word in words)
+    yield from (word >> 4 * (row & 7) for word in words)
 
 
-def run_groups(ctx: Matmul, dtype: str, strip: Int32, slice_: Int32, half: int) -> Iterator[Group]:
-    """Yields the group of each run of one slice, in the lane's row of a half of the strip at this address."""
-    groups = decode_groups(
-        ctx.spec.weights, dtype, _scale_words(ctx, strip, slice_, half), cute.arch.lane_idx()
-    )
-    zero_points = _zero_points(ctx, strip, half) if ctx.spec.weights.zero_points else itertools.repeat(None)
-    runs_in_group = max(1, 2 * ctx.spec.slice_bytes // RUN // ctx.spec.groups.groups)
+def load_groups(ctx: Matmul, strip: Int32, slice_: Int32, half: int) -> StoredGroups:
+    """Returns those of the strip at this address. Each word is loaded only when it is iterated over."""
+    return StoredGroups(_scale_words(ctx, strip, slice_, half), _zero_points(ctx, strip, half))
+
+
+def word_groups(ctx: Matmul, dtype: str, stored: StoredGroups) -> Iterator[Group]:
+    """Yields the group of each of the lane's words of one slice."""
+    groups = decode_groups(ctx.spec.weights, dtype, stored.scales, cute.arch.lane_idx())
+    zero_points = stored.zero_points if ctx.spec.weights.zero_points else itertools.repeat(None)
+    words_in_group = max(1, ctx.spec.slice_bytes // _QUAD_BYTES // ctx.spec.groups.groups)
     for group, zero_point in zip(groups, zero_points, strict=False):
-        yield from [group._replace(zero_point=zero_point)] * runs_in_group
+        yield from [group._replace(zero_point=zero_point)] * words_in_group

@@ -1,14 +1,14 @@
 """Where the operands' scales lie in global memory."""
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint8
+from cutlass import Float32, Int32, Int64, Uint8, Uint16
 
 from cute_kernels.matmul.context import Matmul, WorkTile
 from cute_kernels.primitives.memory import global_array, load_word
-from cute_kernels.primitives.scalar import bits_float, divide, divide_up, select
+from cute_kernels.primitives.scalar import FP32_MANTISSA_BITS, bits_float, divide, divide_up, select, unpack
+from cute_kernels.specs.formats import SCALE_BYTES
 from cute_kernels.specs.matmul import SLICE
 
-_FP32_MANTISSA_BITS = 23
 _SMALLEST_UE8M0 = 1 << 22  # the bits of 2**-127, which is subnormal in fp32
 
 
@@ -32,18 +32,24 @@ def token_scale_address(ctx: Matmul, token: Int32) -> Int64:
     return ctx.params.x_scales.base + 4 * Int64(token) * ctx.params.x_scales.row_stride
 
 
-def load_weight_scale(ctx: Matmul, index: Int32) -> Int32:
+def weight_scale_dtype(ctx: Matmul) -> str:
+    assert ctx.spec.weights.scales is not None
+    return ctx.spec.weights.scales.dtype
+
+
+def load_weight_scale(ctx: Matmul, work: WorkTile, index: Int32) -> Int32:
     """Returns a scale's bits as they are stored, so that nothing waits for the load yet."""
-    base = ctx.params.weight_scales.base
-    if ctx.spec.weights.has_ue8m0_scales:
-        return Int32(global_array(base, Uint8)[index])
-    return load_word(base + 4 * Int64(index))
+    base, size = ctx.base_of("weight_scales", work), SCALE_BYTES[weight_scale_dtype(ctx)]
+    if size == 4:
+        return load_word(base + 4 * Int64(index))
+    return Int32(global_array(base, Uint8 if size == 1 else Uint16)[index])
 
 
 def weight_scale_value(ctx: Matmul, bits: Int32) -> Float32:
-    if ctx.spec.weights.has_ue8m0_scales:
-        bits = select(bits > 0, bits << _FP32_MANTISSA_BITS, _SMALLEST_UE8M0)
-    return bits_float(bits)
+    dtype = weight_scale_dtype(ctx)
+    if dtype == "ue8m0":
+        return bits_float(select(bits > 0, bits << FP32_MANTISSA_BITS, _SMALLEST_UE8M0))
+    return bits_float(bits) if dtype == "float32" else unpack(dtype, bits)[0]
 
 
 def load_static_output_scale(ctx: Matmul) -> Float32 | None:

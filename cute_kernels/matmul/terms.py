@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from cute_kernels.matmul.context import Matmul, WorkTile
-from cute_kernels.matmul.scales import token_scale_address, weight_scale_index
+from cute_kernels.matmul.scales import token_scale_address, weight_scale_dtype, weight_scale_index
 from cute_kernels.numerics.activations import activate
 from cute_kernels.numerics.four_bit import missing_factor
 from cute_kernels.primitives.memory import global_array
@@ -27,33 +27,40 @@ def load_token_terms(ctx: Matmul, row: Int32) -> Terms:
     return {name: loads[name]() for name in ctx.spec.token_terms}
 
 
-def load_channel_terms(ctx: Matmul, work: WorkTile, tile_column: Int32, half: Int32 | int) -> Terms:
-    """Returns the terms of one weight row. `half` picks a row of a gated pair.
+def channel_term_pointer(
+    ctx: Matmul, name: str, work: WorkTile, tile_column: Int32, half: Int32 | int
+) -> cute.Pointer:
+    """Returns where one weight row has a term. `half` picks a row of a gated pair."""
+    params, expert = ctx.params, Int64(work.expert)
+    column = cutlass.min(work.first_column + tile_column, params.columns - 1)
 
-    Past the last column the weights are zero, and so is the bias.
-    """
-    params, column = ctx.params, work.first_column + tile_column
-    clamped, expert = cutlass.min(column, params.columns - 1), Int64(work.expert)
-
-    def scale() -> Float32:
+    def scale() -> cute.Pointer:
         index = weight_scale_index(ctx, work, tile_column, half)
-        return global_array(params.weight_scales.base, Float32)[index]
+        return global_array(ctx.base_of("weight_scales", work), weight_scale_dtype(ctx)) + index
 
-    def global_scale() -> Float32:
-        base, expert_stride, pair_stride = params.global_scales
-        return global_array(base, Float32)[expert * expert_stride + Int64(half * pair_stride)]
+    def global_scale() -> cute.Pointer:
+        base, (_, expert_stride, pair_stride) = ctx.base_of("global_scales", work), params.global_scales
+        return global_array(base, Float32) + (expert * expert_stride + Int64(half * pair_stride))
 
-    def bias() -> Float32:
-        base, expert_stride, column_stride, pair_stride = params.bias
-        index = expert * expert_stride + Int64(clamped * column_stride + half * pair_stride)
-        return select(column < params.columns, Float32(global_array(base, ctx.spec.bias_dtype)[index]), 0.0)
+    def bias() -> cute.Pointer:
+        base, (_, expert_stride, column_stride, pair_stride) = ctx.base_of("bias", work), params.bias
+        index = expert * expert_stride + Int64(column * column_stride + half * pair_stride)
+        return global_array(base, ctx.spec.bias_dtype) + index
 
-    def smoothing() -> Float32:
-        base, expert_stride = params.smoothing
-        return global_array(base, Float32)[expert * expert_stride + Int64(clamped)]
+    def smoothing() -> cute.Pointer:
+        base, expert_stride = ctx.base_of("smoothing", work), params.smoothing.expert_stride
+        return global_array(base, Float32) + (expert * expert_stride + Int64(column))
 
-    loads = {"scale": scale, "global_scale": global_scale, "bias": bias, "smoothing": smoothing}
-    return {name: loads[name]() for name in ctx.spec.channel_terms}
+    return {"scale": scale, "global_scale": global_scale, "bias": bias, "smoothing": smoothing}[name]()
+
+
+def load_channel_terms(ctx: Matmul, work: WorkTile, tile_column: Int32, half: Int32 | int) -> Terms:
+    """Returns the terms of one weight row. Past the last column the weights are zero, and so is the bias."""
+    names = ctx.spec.channel_terms
+    terms = {name: Float32(channel_term_pointer(ctx, name, work, tile_column, half)[0]) for name in names}
+    if "bias" in terms:
+        terms["bias"] = select(work.first_column + tile_column < ctx.params.columns, terms["bias"], 0.0)
+    return terms
 
 
 def output_value(

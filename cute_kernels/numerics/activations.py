@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cutlass import Float32, cute
 
-from cute_kernels.specs.matmul import Activation
+from cute_kernels.specs.matmul import OAI_ALPHA, SITU_GATE_BOUND, SITU_UP_BOUND, Activation
 
 
 def _swish(x: Float32, half_argument: Float32) -> Float32:
@@ -29,9 +29,19 @@ def _relu2(x: Float32) -> Float32:
     return positive * positive
 
 
+def _silu(x: Float32) -> Float32:
+    return _swish(x, 0.5 * x)
+
+
+def _soft_cap(x: Float32, bound: float) -> Float32:
+    return bound * cute.math.tanh(x * (1 / bound), fastmath=True)
+
+
 _FUNCTIONS = {
-    "silu": lambda x: _swish(x, 0.5 * x),
-    "swiglu_oai": lambda x: _swish(x, 0.5 * 1.702 * x),
+    "silu": _silu,
+    "swiglu_step": _silu,
+    "situ": lambda x: _swish(_soft_cap(x, SITU_GATE_BOUND), 0.5 * x),
+    "swiglu_oai": lambda x: _swish(x, 0.5 * OAI_ALPHA * x),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "relu2": _relu2,
@@ -45,8 +55,10 @@ def activate(activation: Activation, inputs: Sequence[Float32], limit: Float32) 
         return function(*inputs)
     gate, up = inputs if activation.gate == "first" else reversed(inputs)
     if activation.clamped:
-        gate = cute.arch.fmin(gate, limit, nan=True)
         up = cute.arch.fmax(cute.arch.fmin(up, limit, nan=True), -limit, nan=True)
+        if activation.name == "swiglu_step":
+            return cute.arch.fmin(function(gate), limit, nan=True) * up
+        gate = cute.arch.fmin(gate, limit, nan=True)
     if activation.name == "swiglu_oai":
         up += 1.0
-    return function(gate) * up
+    return function(gate) * (_soft_cap(up, SITU_UP_BOUND) if activation.name == "situ" else up)

@@ -8,17 +8,18 @@ from cute_kernels.primitives.memory import Vector
 from cute_kernels.primitives.scalar import e4m3_to_float16, in_both_halves, packed_operation, permute_bytes
 
 
-def _e4m3_to_bfloat16(codes: Int32) -> Vector:
-    """Moves each code's bits to their places in a bf16, and corrects the exponent's bias by multiplying.
+def tiny_e4m3(codes: Int32) -> Vector:
+    """Moves each code's bits to their places in a bf16, which then has 2**-120 of its value.
 
     Hopper has no instruction for this. The two NaN codes become plus and minus 480.
     """
     sign_extended = [permute_bytes(codes, Int32(0), selector) for selector in (0x9180, 0xB3A2)]
-    sign_and_seven_bits, two_to_the_120 = in_both_halves(0x87F0), in_both_halves(0x7B80)
-    return [
-        packed_operation("mul", "bfloat16", (pair << 4) & sign_and_seven_bits, two_to_the_120)
-        for pair in sign_extended
-    ]
+    return [(pair << 4) & in_both_halves(0x87F0) for pair in sign_extended]
+
+
+def _e4m3_to_bfloat16(codes: Int32) -> Vector:
+    two_to_the_120 = in_both_halves(0x7B80)
+    return [packed_operation("mul", "bfloat16", pair, two_to_the_120) for pair in tiny_e4m3(codes)]
 
 
 def _int8_to_float16(codes: Int32) -> Vector:

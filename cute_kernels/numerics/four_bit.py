@@ -2,6 +2,8 @@
 
 In 16 bits, word j of the result holds weights j and j + 4, since one mask takes both. In e5m2 the order is
 unchanged. Either way the input has to be in the order that this gives the MMA: see `interleave.py`.
+
+MXFP8 has MXFP4's scales, and so its words of four weights are decoded here too.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,6 +11,7 @@ from typing import NamedTuple
 
 from cutlass import Int32
 
+from cute_kernels.numerics.dequantize import tiny_e4m3
 from cute_kernels.primitives import scalar
 from cute_kernels.primitives.memory import Vector
 from cute_kernels.primitives.scalar import (
@@ -27,6 +30,7 @@ _BIAS = 127  # of the exponents of ue8m0, bf16 and fp32
 # scales stay finite and small products normal. Symmetric INT4 is left short by as much.
 _BFLOAT16_BOOST = 63
 _BFLOAT16_SUBNORMAL_SHIFT = 133  # the least bf16 is 2**-133
+_E4M3_SHORTFALL = 120  # e4m3's bits give 2**-120 of its value
 _SIGN = 0x8000
 _E5M2_BIAS = 15
 _E5M2_OFFSET = FP8_SCALE_CODES.start - 2  # a scale's code less this is the e5m2 exponent of its code 1.0
@@ -52,12 +56,19 @@ def missing_factor(weights: WeightFormat, dtype: str) -> float:
     """Returns the power of two that weights lack once they are decoded for an input of this type."""
     if dtype == "float16" or not weights.by_group or weights.zero_points:
         return 1.0
+    if weights.element == "e4m3":
+        return 2.0 ** (_E4M3_SHORTFALL - _BFLOAT16_BOOST)
     return 2.0 ** (_BFLOAT16_BOOST if dtype == "bfloat16" else _E5M2_OFFSET + _E5M2_BIAS - _BIAS)
 
 
 def _times_power_of_two(dtype: str, pair: Int32, exponent: int) -> Int32:
     bits = (exponent + _BIAS) << 7 if dtype == "bfloat16" else (exponent + _E5M2_BIAS) << 10
     return packed_operation("mul", dtype, pair, in_both_halves(bits))
+
+
+def boosted(pair: Int32) -> Int32:
+    """Returns two bf16 inputs times the power of two that a scale would have given their weights."""
+    return _times_power_of_two("bfloat16", pair, _BFLOAT16_BOOST)
 
 
 def _ue8m0_pairs(dtype: str, word: Int32) -> Iterator[Int32]:
@@ -75,7 +86,7 @@ def _e4m3_pair(dtype: str, word: Int32, lane: Int32) -> Int32:
     if dtype == "float16":
         return scalar.e4m3_to_float16(permute_bytes(word, Int32(0), 0x20 + 0x11 * which))[0]
     tiny = permute_bytes(word, Int32(0), 0x4240 + 0x101 * which) * (1 << 4)  # 2**-120 of the scales
-    return _times_power_of_two(dtype, _times_power_of_two(dtype, tiny, 120), _BFLOAT16_BOOST)
+    return _times_power_of_two(dtype, _times_power_of_two(dtype, tiny, _E4M3_SHORTFALL), _BFLOAT16_BOOST)
 
 
 def _scale_pairs(stored: str, dtype: str, word: Int32, lane: Int32) -> Iterable[Int32]:
@@ -131,7 +142,7 @@ def _integers(dtype: str, word: Int32, zero_point: Int32 | None) -> Iterator[Int
         yield packed_operation("sub", dtype, mask_and_set(word >> 4 * j, nibbles, base), offset)
 
 
-def _e2m1_to_bfloat16(word: Int32) -> Iterator[Int32]:
+def e2m1_to_bfloat16(word: Int32) -> Iterator[Int32]:
     """Moves the signs of a byte's two codes six bits away from their magnitudes, as bf16 has them."""
     for signs, magnitudes in [(word << 8, word << 2), (word, word >> 6)]:
         both = scalar.select_bits(in_both_halves(0x8800), signs, magnitudes)
@@ -170,13 +181,16 @@ def _e2m1_to_e5m2(word: Int32, scale: Int32) -> Vector:
 
 
 def decode_word(weights: WeightFormat, dtype: str, word: Int32, group: Group) -> Vector:
-    """Returns eight scaled weights, as four words of a 16-bit type or two of "e5m2"."""
+    """Returns a word's scaled weights, in words of a 16-bit type or of "e5m2"."""
     if dtype == "e5m2":
         return _e2m1_to_e5m2(word, group.scale)
     if _is_subnormal_int4(weights, dtype):
         return list(_subnormal_integers(word, group))
-    if weights.element == "int4":
+    pairs: Iterable[Int32]
+    if weights.element == "e4m3":
+        pairs = tiny_e4m3(word) if dtype == "bfloat16" else scalar.e4m3_to_float16(word)
+    elif weights.element == "int4":
         pairs = _integers(dtype, word, group.zero_point)
     else:
-        pairs = _e2m1_to_bfloat16(word) if dtype == "bfloat16" else _e2m1_to_float16(word)
+        pairs = e2m1_to_bfloat16(word) if dtype == "bfloat16" else _e2m1_to_float16(word)
     return [packed_operation("mul", dtype, pair, group.scale) for pair in pairs]

@@ -35,9 +35,9 @@ def dynamic_scale(element: str, peak: Float32) -> Float32:
     return _quotients([max_or_nan(peak, Float32(SMALLEST_AMAX))], Float32(LARGEST_CODE[element]), None)[0]
 
 
-def block_scale(values: Floats) -> Float32:
-    """Returns the FP8 scale of a block that lies in consecutive lanes."""
-    return dynamic_scale("e4m3", reduce_float(max_or_nan, amax(values), lanes=SCALE_BLOCK // VECTOR))
+def block_scale(element: str, values: Floats) -> Float32:
+    """Returns the scale of a block that lies in consecutive lanes."""
+    return dynamic_scale(element, reduce_float(max_or_nan, amax(values), lanes=SCALE_BLOCK // VECTOR))
 
 
 def _scaled(target: ActivationFormat, values: Floats, scale: Float32) -> list[Float32]:
@@ -45,25 +45,24 @@ def _scaled(target: ActivationFormat, values: Floats, scale: Float32) -> list[Fl
     return _quotients(values, scale, LARGEST_CODE[target.element] if target.scope == "static" else None)
 
 
-def e4m3_pairs(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
+def code_pairs(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
     """Returns a word for every two values, with their codes in its low half."""
     scaled = _scaled(target, values, scale)
+    if target.element == "int8":
+        codes = [float_bits(fma(value, 1.0, 1.5 * _ROUNDER)) & 0xFF for value in scaled]
+        return [low | (high << 8) for low, high in zip(codes[::2], codes[1::2], strict=True)]
     return [pack_e4m3(low, high) for low, high in zip(scaled[::2], scaled[1::2], strict=True)]
 
 
 def e4m3_in_bfloat16(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
     """Returns a word for every two values, with the values of their codes in bf16."""
-    halves = (scalar.e4m3_to_float16(pair)[0] for pair in e4m3_pairs(target, values, scale))
+    halves = (scalar.e4m3_to_float16(pair)[0] for pair in code_pairs(target, values, scale))
     return [scalar.pack("bfloat16", *scalar.unpack("float16", pair)) for pair in halves]
 
 
 def quantize_vector(target: ActivationFormat, values: Floats, scale: Float32) -> list[Int32]:
     """Returns the codes of eight values, as two words. If they are interleaved, a whole warp calls this."""
-    if target.element == "int8":
-        scaled = _scaled(target, values, scale)
-        codes = [float_bits(fma(value, 1.0, 1.5 * _ROUNDER)) & 0xFF for value in scaled]
-        return [sum(code << (8 * i) for i, code in enumerate(four)) for four in (codes[:4], codes[4:])]
-    pairs = e4m3_pairs(target, values, scale)
+    pairs = code_pairs(target, values, scale)
     words = [pairs[0] | (pairs[1] << 16), pairs[2] | (pairs[3] << 16)]
     return list(interleave_codes(words)) if target.interleaved else words
 

@@ -81,6 +81,12 @@ def prefetch_to_l2(address: Int64, wanted: Boolean | bool = True) -> None:
     ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p prefetch.global.L2 [in0]; }", address, Int32(wanted))
 
 
+def prefetch_bytes_to_l2(address: Int64, size: Int32, wanted: Boolean) -> None:
+    """Prefetches a multiple of 16 bytes, from an address that is one too."""
+    code = "{ .reg .pred p; setp.ne.b32 p, in2, 0; @p cp.async.bulk.prefetch.L2.global [in0], in1; }"
+    ptx(code, address, size, Int32(wanted))
+
+
 def load_vector(address: Int64, wanted: Boolean | bool = True) -> Vector:
     """Returns 16 bytes, or zeros with no access unless they are `wanted`."""
     return ptx(
@@ -114,6 +120,10 @@ def load_smem_vector(address: Int32) -> Vector:
 
 def load_smem_word(address: Int32) -> Int32:
     return ptx("ld.shared.b32 out0, [in0];", address, returns=(Int32,))
+
+
+def load_smem_byte(address: Int32) -> Int32:
+    return ptx("ld.shared.u8 out0, [in0];", address, returns=(Int32,))
 
 
 def load_smem_words(address: Int32) -> Vector:
@@ -180,12 +190,12 @@ def cp_async_16(target: Int32, address: Int64, wanted: Boolean) -> None:
     )  # fmt: skip
 
 
-def cp_async_16_evict_first(target: Int32, address: Int64, wanted: Boolean) -> None:
-    """Copies as `cp_async_16` does, for bytes that will not be read again."""
+def cp_async_16_evict_first(target: Int32, address: Int64, inside: Boolean, wanted: Boolean | bool) -> None:
+    """Copies as `cp_async_16` does, if `wanted` at all, for bytes that will not be read again."""
     ptx(
-        "{ .reg .pred p; setp.eq.b32 p, in2, 0;"
-        "cp.async.cg.shared.global.L2::cache_hint [in0], [in1], 16, p, in3; }",
-        target, address, Int32(wanted), Int64(EVICT_FIRST),
+        "{ .reg .pred p, q; setp.eq.b32 q, in2, 0; setp.ne.b32 p, in3, 0;"
+        "@p cp.async.cg.shared.global.L2::cache_hint [in0], [in1], 16, q, in4; }",
+        target, address, Int32(inside), Int32(wanted), Int64(EVICT_FIRST),
     )  # fmt: skip
 
 
@@ -241,6 +251,12 @@ def store_words(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None
 
 def store_word(address: Int64, word: Int32 | Float32, wanted: Boolean | bool = True) -> None:
     ptx("{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.b32 [in0], in2; }", address, Int32(wanted), word)
+
+
+def increment(address: Int64, wanted: Boolean) -> None:
+    """Adds one to a counter, atomically, and waits for nothing."""
+    code = "{ .reg .pred p; setp.ne.b32 p, in1, 0; @p red.relaxed.gpu.global.add.u32 [in0], 1; }"
+    ptx(code, address, Int32(wanted))
 
 
 def atomic_increment_if(address: Int64, wanted: Boolean, otherwise: Int32) -> Int32:

@@ -11,6 +11,7 @@ from cute_kernels.primitives.ptx import ptx
 _KINDS = {
     "bfloat16": "m16n8k16.row.col.f32.bf16.bf16.f32",
     "float16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
     "int8": "m16n8k32.row.col.s32.s8.s8.s32",
 }
 MMA_BYTES = 32  # of K, in one instruction

@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from cute_kernels.primitives.ptx import ptx
 
+FP32_MANTISSA_BITS = 23
 _SUFFIX = {"bfloat16": "bf16", "float16": "f16"}
 
 
@@ -90,6 +91,12 @@ def unpack_e4m3(code: Int32) -> Float32:
 def fma(a: Float32, b: Float32 | float, c: Float32 | float) -> Float32:
     """Returns a * b + c, rounded once. It is inline PTX, as the DSL's own `fma` makes an FP8 GEMM spill."""
     return ptx("fma.rn.f32 out0, in0, in1, in2;", a, Float32(b), Float32(c), returns=(Float32,))
+
+
+def fma_if(wanted: Boolean, a: Float32, b: Float32, c: Float32) -> Float32:
+    """Returns a * b + c if that is `wanted`, and else c."""
+    code = "{ .reg .pred p; setp.ne.b32 p, in3, 0; mov.b32 out0, in2; @p fma.rn.f32 out0, in0, in1, out0; }"
+    return ptx(code, a, b, c, Int32(wanted), returns=(Float32,))
 
 
 def clamp_magnitude(value: Float32, limit: Float32) -> Float32:

@@ -14,27 +14,27 @@ def l2_policy(read_once: Boolean) -> Int64:
     return select(read_once, Int64(EVICT_FIRST), EVICT_NORMAL)
 
 
-def _address_of(tensor_map: TensorMap) -> Int64:
+def map_address(tensor_map: TensorMap) -> Int64:
     return Int64(tensor_map.get_ptr().toint())
 
 
 def prefetch_map(tensor_map: TensorMap) -> None:
-    ptx("prefetch.tensormap [in0];", _address_of(tensor_map))
+    ptx("prefetch.tensormap [in0];", map_address(tensor_map))
 
 
 def load_box(
     target: Int32,
-    tensor_map: TensorMap,
+    tensor_map: Int64,
     coordinates: Sequence[Int32 | int],
     barrier: cute.Pointer,
     policy: Int64 | int = EVICT_NORMAL,
 ) -> None:
-    """Starts loading one box. Elements outside the tensor arrive as zeros, and count as bytes."""
+    """Starts loading one box, by a map's address. Elements outside the tensor arrive as zeros, and count."""
     places = ", ".join(f"in{4 + i}" for i in range(len(coordinates)))
     ptx(
         f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         f".L2::cache_hint [in0], [in1, {{{places}}}], [in2], in3;",
-        target, _address_of(tensor_map), barrier.toint(), Int64(policy), *map(Int32, coordinates),
+        target, tensor_map, barrier.toint(), Int64(policy), *map(Int32, coordinates),
     )  # fmt: skip
 
 
@@ -53,7 +53,7 @@ def store_box(source: Int32, tensor_map: TensorMap, origin: tuple[Int32, Int32])
     """Starts storing one box, without its elements that are outside the matrix."""
     ptx(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [in1, {in2, in3}], [in0];",
-        source, _address_of(tensor_map), *origin,
+        source, map_address(tensor_map), *origin,
     )  # fmt: skip
 
 

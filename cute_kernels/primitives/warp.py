@@ -45,8 +45,8 @@ def reduce_float(combine: Callable[[Float32, Float32], Float32], value: Float32,
     return value
 
 
-def sum_float(value: Float32) -> Float32:
-    return reduce_float(operator.add, value)
+def sum_float(value: Float32, lanes: int = 32) -> Float32:
+    return reduce_float(operator.add, value, lanes)
 
 
 def exclusive_prefix_sum(value: Int32) -> Int32:

@@ -7,14 +7,15 @@ A block also needs the other blocks' counts. It takes them itself, or reads them
 """
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.primitives import memory
 from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, divide_up, select
 from cute_kernels.primitives.warp import exclusive_prefix_sum, match_any, reduce_int, warp_index
-from cute_kernels.routing.choices import bin_of_slot, weight_pointer
+from cute_kernels.routing import choices
+from cute_kernels.routing.choices import bin_of_slot
 from cute_kernels.routing.route import route_token
 from cute_kernels.rows.quantize import quantize_part
 from cute_kernels.specs.base import ceil_div
@@ -93,6 +94,20 @@ def _counts_to_rows(spec: SortSpec, params: SortParams, cursors: cute.Pointer) -
     cute.arch.sync_threads()
 
 
+def _read_slot(spec: SortSpec, params: SortParams, index: Int32, counts: Boolean) -> tuple[Int32, Float32]:
+    """Returns a slot's bin and its weight. If it `counts`, it is added to the experts' load."""
+    source = spec.choices, params.choices, choices.locate_slot(spec.choices, index)
+    expert, weight = choices.load_id(*source), choices.weight_of(*source, choices.load_routed_weight(*source))
+    choices.count_choice(*source, expert, counts)
+    return choices.bin_of(*source, expert), weight
+
+
+def _prefetch_weight(spec: SortSpec, params: SortParams, index: Int32) -> None:
+    if spec.choices.routed_slots:
+        slot = choices.locate_slot(spec.choices, index)
+        memory.prefetch(choices.weight_pointer(spec.choices, params.choices, slot).toint())
+
+
 @cute.jit
 def _place(spec: SortSpec, params: SortParams, cursors: cute.Pointer, first: Int32, end: Int32) -> None:
     """Gives one warp's slots their rows, 32 at a time."""
@@ -100,8 +115,7 @@ def _place(spec: SortSpec, params: SortParams, cursors: cute.Pointer, first: Int
     for start in range(first, end, 32):
         slot = cutlass.min(start + lane, end - 1)
         real = start + lane < end
-        bin_ = bin_of_slot(spec.choices, params.choices, slot)
-        weight = Float32(weight_pointer(spec.choices, params.choices, slot)[0])
+        bin_, weight = _read_slot(spec, params, slot, real)
         peers = match_any(select(real, bin_, -1))
         row = cursors[bin_] + cute.arch.popc(peers & ((Int32(1) << lane) - 1))
         cute.arch.sync_warp()
@@ -140,7 +154,7 @@ def _sort_block(spec: SortSpec, params: SortParams) -> None:
         _count_others(spec, params, others, first_token * top_k, tokens * top_k)
 
     for slot in range(first + cute.arch.lane_idx(), end, 32):
-        memory.prefetch(weight_pointer(spec.choices, params.choices, slot).toint())
+        _prefetch_weight(spec, params, slot)
         memory.smem_atomic_increment(
             Int32(own_cursors.toint()) + 4 * bin_of_slot(spec.choices, params.choices, slot)
         )

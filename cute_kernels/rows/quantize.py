@@ -76,7 +76,7 @@ def _store_span(
         _store_interleaved(params, destinations, first, words)
         return
     column, values = first + cute.arch.lane_idx() * VECTOR, widen(spec.dtype, words)
-    scale = block_scale(values) if scale is None else scale
+    scale = block_scale(spec.target.element, values) if scale is None else scale
     codes, block = quantize_vector(spec.target, values, scale), Int64(divide(column, SCALE_BLOCK)[0])
     leads = (column & (SCALE_BLOCK - 1) if spec.target.scope == "block" else column) == 0
     for row, real in destinations:

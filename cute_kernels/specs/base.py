@@ -53,6 +53,13 @@ class KernelSpec(Protocol):
     def smem_bytes(self) -> int:
         """Returns the bytes of dynamic shared memory in a block."""
 
+    @property
+    def keeps_most_smem(self) -> bool:
+        """Returns whether its SMs must be set to their most shared memory, and so to their least L1.
+
+        An SM is otherwise set to what this kernel needs, and another kernel's block may not fit beside it.
+        """
+
     def accesses(self, params: Any, maps: Sequence[Any]) -> Accesses:
         """Returns what a launch touches, given its parameters and the addresses of its tensor maps."""
 
@@ -63,6 +70,7 @@ class SimpleSpec:
     tensor_maps: ClassVar[int] = 0
     threads = WARPGROUP
     blocks_per_sm = 1
+    keeps_most_smem = False
 
     @property
     def smem_bytes(self) -> int:

@@ -13,11 +13,15 @@ from cute_kernels.specs.matmul import SLICE_BYTES, MatmulParams, MatmulSpec
 from cute_kernels.specs.routing import MAX_TOP_K, ChoiceParams, Choices
 
 WARPS = 16
+REFILLING_WARPS = 8  # which hold a whole slice in registers. With 12 or 16, they spill.
 MAX_SLOTS = 256
 TILE_CHANNELS = 16  # the M of a warp's MMA
 TILE_ROWS = 8  # its N
 SHORT_ITEM_SLICES, LONG_ITEM_SLICES = 2, 3
+TILE_SLICE_BYTES = TILE_CHANNELS * SLICE_BYTES
 SPAN_BYTES = 2 * SLICE_BYTES  # of an input's row, that a warp quantises at once
+REFILLING_UNITS = 4 * REFILLING_WARPS  # the most in a block: eight lanes finish each
+_SMEM_STEP = 128  # bytes in which shared memory is handed out
 HINTS, HINT_BYTES = 128, 128  # a cache line for each, since they are polled
 
 
@@ -26,6 +30,7 @@ class WeightParams(NamedTuple):
     expert_pitch: Long
     column_pitch: Int
     half_pitch: Long  # from a column tile's first eight rows to its last eight
+    shared_base: Address = 0  # as in `SharedExpertParams`
 
 
 class FastDivisor(NamedTuple):
@@ -48,11 +53,26 @@ class WindowParams(NamedTuple):
     rows: Int
 
 
+class GridParams(NamedTuple):
+    """How the blocks are dealt out to teams. Where that leaves a remainder, the first teams have one more."""
+
+    team_blocks: FastDivisor
+    larger_teams: Int
+    larger_team_blocks: FastDivisor
+
+
+def grid_params(blocks: int, teams: int) -> GridParams:
+    each, remainder = divmod(blocks, teams)
+    return GridParams(fast_divisor(each), remainder, fast_divisor(each + 1))
+
+
 class DecodeParams(NamedTuple):
     matmul: MatmulParams
     weights: WeightParams
     choices: ChoiceParams
     window: WindowParams
+    grid: GridParams
+    column_tiles: FastDivisor  # of the whole matrix
     hints: Address  # int32s: whether a block of GEMM1 has begun its last round
 
 
@@ -76,7 +96,7 @@ class SmemLayout(NamedTuple):
     """Byte offsets into a block's shared memory."""
 
     weights: int
-    groups: int  # the scales and zero points of 4-bit weights
+    groups: int  # group scales and zero points
     acc: int  # an item's accumulators for each warp, then two sets that are carried between rounds
     row_tiles: int
     token_of_row: int
@@ -88,7 +108,7 @@ class SmemLayout(NamedTuple):
 
 def longest_row(weights: WeightFormat) -> int:
     """Returns the bytes of x or of h that a window always holds. Group scales take some of its room."""
-    return (16 if weights.by_group else 31) * 1024
+    return (16 if weights.by_group else 30) * 1024
 
 
 def window_format(weights: WeightFormat, given: ActivationFormat) -> ActivationFormat:
@@ -108,15 +128,31 @@ def spare_bytes(single_token: bool) -> int:
 class DecodeLayout(SimpleSpec, MatmulSpec):
     """Lays out a block, which takes half of an SM, so that the next kernel's can wait beside it."""
 
-    threads = WARP * WARPS
     blocks_per_sm = 2
+    keeps_most_smem = True
 
     single_token: bool = False  # each token has a team of blocks to itself
+    # Each slice of an item is waited for by itself and replaced at once, and no barrier divides the items.
+    # That is only for a team's 4-bit weights, and if one window holds all of the input.
+    refills: bool = False
     slices: int = SHORT_ITEM_SLICES  # in an item. It is long only if one window holds all of the input.
 
     @property
+    def warps(self) -> int:
+        return REFILLING_WARPS if self.refills else WARPS
+
+    @property
+    def threads(self) -> int:  # type: ignore[override]
+        return WARP * self.warps
+
+    @property
     def smem_bytes(self) -> int:
-        return smem_budget(self.blocks_per_sm)
+        """Returns a little over half of an SM's for GEMM1, and as much less for GEMM2.
+
+        Two blocks of GEMM1 then never share an SM, even if another kernel holds some SMs as they start. That
+        leaves every SM room for just one of GEMM2's. An SM with two of either would finish last by far.
+        """
+        return smem_budget(self.blocks_per_sm) + (_SMEM_STEP if self.gather else -_SMEM_STEP)
 
     @property
     def slots(self) -> int:
@@ -137,10 +173,11 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
 
     @cached_property
     def smem(self) -> SmemLayout:
-        weights = WARPS * TILE_CHANNELS * self.slices * SLICE_BYTES
+        weights = self.warps * self.slices * TILE_SLICE_BYTES
         tables = [4 * self.slots] * 4
-        groups = WARPS * self.slices * self.group_bytes
-        sizes = [weights, groups, (WARPS + 2) * self.acc_bytes, *tables, spare_bytes(self.single_token)]
+        groups = self.warps * self.slices * self.group_bytes
+        acc = 0 if self.refills else (self.warps + 2) * self.acc_bytes  # see `holds`
+        sizes = [weights, groups, acc, *tables, spare_bytes(self.single_token)]
         return SmemLayout(*accumulate(sizes, initial=0))
 
     def window(self, depth: int) -> WindowParams:
@@ -158,19 +195,30 @@ class DecodeLayout(SimpleSpec, MatmulSpec):
         rows = (self.smem_bytes - self.smem.window) // pitch
         return WindowParams(fast_divisor(chunks), fast_divisor(spans), pitch, rows)
 
+    def holds(self, depth: int, rows: int, units: int) -> bool:
+        """Returns whether one window holds so many rows, with room for all that a block's units keep."""
+        window = self.window(depth)
+        if not self.refills:
+            return rows <= window.rows
+        kept = units * min(window.chunks.value, self.warps) * self.acc_bytes  # at the end of the memory
+        return units <= REFILLING_UNITS and self.smem.window + rows * window.pitch + kept <= self.smem_bytes
+
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(DecodeLayout):
     choices: Choices
     converts_input: ActivationFormat | None = None  # which then arrives in 16 bits, and in its natural order
-    # Each slice of an item is waited for by itself, and loaded anew as soon as it has been multiplied.
-    # That is only for 4-bit weights, whose scales travel with their slices, and for one window.
-    refills: bool = False
 
     @property
     def has_one_window(self) -> bool:
         """Returns whether one window is known to hold all of the input."""
         return self.refills or self.slices == LONG_ITEM_SLICES
+
+    @property
+    def scales_late(self) -> bool:
+        """Returns whether MXFP4's scales are applied to the sums of its groups, and not to its weights."""
+        is_mxfp4 = self.weights.bits == 4 and self.weights.has_ue8m0_scales
+        return self.refills and is_mxfp4 and self.input.element == "bfloat16"
 
     @property
     def packs_input(self) -> bool:
@@ -196,8 +244,9 @@ class DecodeGemm1Spec(DecodeSpec):
     params: ClassVar[type] = DecodeParams
 
     def accesses(self, params: DecodeParams, maps: Sequence[Any]) -> Accesses:
-        reported_ids = [params.choices.route.ids] if self.choices.rule else []
-        return Accesses([params.matmul.out, *reported_ids], releases_after_wait=True)
+        route, counts = params.choices.route, params.choices.expert_load
+        reports = [route.ids, route.weights] if self.choices.rule else []
+        return Accesses([params.matmul.out, counts, *reports], releases_after_wait=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +268,7 @@ class DecodeGemm2Spec(DecodeSpec):
         (matmul, weights, choices, *_), combine = params
         route = choices.route
         routing = [route.logits, route.bias] if self.choices.rule else [route.ids, route.weights]
-        early = [*routing, choices.expert_map, choices.live_tokens]
+        early = [*routing, choices.expert_map, choices.live_tokens, choices.padding, choices.gates]
         early += [weights.base, matmul.weight_scales.base, matmul.zero_points.base]
+        early += [weights.shared_base, *matmul.shared_expert]
         return Accesses([matmul.out, combine.out, combine.row_of_slot], [*early, combine.row_of_slot])

@@ -8,7 +8,7 @@ from cute_kernels.specs.base import ceil_div
 SCALE_BLOCK = 128  # elements that share a block scale, along each axis
 BITS = {"bfloat16": 16, "float16": 16, "e4m3": 8, "int8": 8, "e2m1": 4, "int4": 4}  # of each type of element
 SCALE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "ue8m0": 1, "e4m3": 1}
-RUN = 32  # consecutive 4-bit weights of a row that a quad of lanes decodes together
+RUN = 32  # consecutive weights of a row, with group scales, that a quad decodes together
 # The ue8m0 scales, 2**-16 to 2**10, whose product with every e2m1 value is exact in e5m2.
 FP8_SCALE_CODES = range(111, 138)
 LARGEST_CODE = {"e4m3": 448.0, "int8": 127.0}
@@ -27,7 +27,7 @@ class Scales:
     rows: int
     depth: int | None  # elements of K, or None for all of them
     dtype: str = "float32"
-    alignment: int = 1  # of 4-bit weights' scales: each row starts and ends on so many bytes, 1, 4 or 8
+    alignment: int = 1  # of group scales: each row starts and ends on so many bytes, 1, 4 or 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ class WeightFormat:
     @property
     def by_group(self) -> bool:
         """Returns whether a row's scales are applied to its elements, before they are multiplied."""
-        return self.bits == 4
+        return self.bits == 4 or (
+            self.scales is not None and self.scales.rows == 1 and bool(self.scales.depth)
+        )
 
     @property
     def by_channel(self) -> bool:

@@ -1,4 +1,4 @@
-"""Where the scales and zero points of 4-bit weights lie in shared memory.
+"""Where group scales and zero points lie in shared memory.
 
 They travel beside the weights, for one slice of a strip of 16 rows at a time. A row of scales may start on
 any byte, and `cp.async` needs aligned words. So the words that cover it are copied, and the reader shifts.
@@ -40,7 +40,7 @@ class GroupLayout(NamedTuple):
 
 def group_layout(weights: WeightFormat, slice_bytes: int) -> GroupLayout:
     assert weights.scales is not None
-    advance = 2 * slice_bytes // weights.scales.depth if weights.scales.depth else 0
+    advance = 8 * slice_bytes // weights.bits // weights.scales.depth if weights.scales.depth else 0
     groups, scale_bytes = max(1, advance), SCALE_BYTES[weights.scales.dtype]
     row_bytes = groups * scale_bytes
     alignment = max(scale_bytes, math.gcd(weights.scales.alignment, row_bytes))

@@ -7,7 +7,9 @@ from cute_kernels.specs.base import Address, Float, Int, Long
 from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from cute_kernels.specs.groups import GroupLayout, group_layout
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglu_step", "situ")
+OAI_ALPHA = 1.702  # the factor inside the sigmoid of "swiglu_oai"
+SITU_GATE_BOUND, SITU_UP_BOUND = 4.0, 25.0  # that its two tanh approach
 Weighting = Literal["before_bias", "after_bias"]
 
 # Operands move in slices: 128 bytes of K from each row, which is the width of the 128-byte swizzle.
@@ -71,6 +73,19 @@ class SmoothingParams(NamedTuple):
     expert_stride: Long = 0
 
 
+class SharedExpertParams(NamedTuple):
+    """The shared expert is the last of the experts, and has their strides. For it, these replace each `base`.
+
+    So each lies as far before the shared expert's tensor as the routed experts' tensor is long.
+    """
+
+    weight_scales: Address = 0
+    zero_points: Address = 0
+    global_scales: Address = 0
+    bias: Address = 0
+    smoothing: Address = 0
+
+
 class MatmulParams(NamedTuple):
     order: OrderParams
     x: Address
@@ -89,6 +104,7 @@ class MatmulParams(NamedTuple):
     out_scales: Address  # a static scale to read, or fp32 [blocks, rows] to write
     zero_points: ZeroPointParams
     global_scales: GlobalScaleParams
+    shared_expert: SharedExpertParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +120,7 @@ class MatmulSpec:
     bias_dtype: str | None = None
     weighting: Weighting | None = None  # where the routing weight is applied
     smoothing: bool = False  # each output column has a factor
+    has_shared_expert: bool = False  # the last expert has tensors of its own
 
     @property
     def gated(self) -> bool:

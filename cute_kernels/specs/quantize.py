@@ -38,3 +38,19 @@ class QuantizeSpec(SimpleSpec):
 
     def accesses(self, params: QuantizeParams, maps: Sequence[Any]) -> Accesses:
         return Accesses([params.codes, params.scales] if self.target.has_dynamic_scales else [params.codes])
+
+
+class LargestScaleParams(NamedTuple):
+    scales: Address  # fp32 [experts]
+    experts: Int
+    out: Address
+
+
+@dataclass(frozen=True)
+class LargestScaleSpec(SimpleSpec):
+    entry: ClassVar[str] = "cute_kernels.rows.largest:largest_scale"
+    params: ClassVar[type] = LargestScaleParams
+    threads = WARP
+
+    def accesses(self, params: LargestScaleParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.out])

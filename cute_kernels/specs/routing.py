@@ -13,6 +13,7 @@ MAX_GROUPS = 32  # a lane for each group
 COUNTERS = 32  # one for each GEMM launch that can follow a sort
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 GROUP_SCORINGS = ("top2", "max")
+SharedSlot = Literal["plain", "gated"]
 LARGEST_LOGIT = 3.4028234663852886e38  # the largest finite fp32
 
 
@@ -60,14 +61,27 @@ class Choices:
     """Where each token's experts come from, and which of them this GPU serves."""
 
     experts: int
-    local_experts: int
-    top_k: int
+    local_experts: int  # with the shared one, which is the last
+    top_k: int  # a token's slots, with the shared expert's, which is the last
     ids_dtype: str
     weights_dtype: str
     map_dtype: str | None
     live_tokens_dtype: str | None
     rule: RoutingRule | None  # if given, the choices are first made from logits
     has_padding: bool = False
+    # The shared expert's slot has a weight of 1, or its token's gate. With an expert map, it is served
+    # where the token's first choice is, and so by one rank.
+    shared_slot: SharedSlot | None = None
+
+    @property
+    def routed_slots(self) -> int:
+        """Returns how many of a token's slots are choices of its router."""
+        return self.top_k - 1 if self.shared_slot else self.top_k
+
+    @property
+    def routed_experts(self) -> int:
+        """Returns how many of the local experts a router can choose."""
+        return self.local_experts - 1 if self.shared_slot else self.local_experts
 
 
 class ChoiceParams(NamedTuple):
@@ -80,7 +94,9 @@ class ChoiceParams(NamedTuple):
     weights_choice_stride: Long
     expert_map: Address  # [experts]: the local id of each expert
     live_tokens: Address  # one integer: later tokens go to no expert
-    padding: Address  # bool [tokens]: those that are flagged go to no expert
+    padding: Address = 0  # bool [tokens]: those that are flagged go to no expert
+    gates: Address = 0  # fp32 [tokens]
+    expert_load: Address = 0  # if not 0, int32 [experts], to which every choice of a live token is added
 
 
 class SortParams(NamedTuple):
@@ -129,7 +145,7 @@ class SortSpec(SimpleSpec):
             params.row_of_slot,
             params.counters,
         ]
-        writes = [params.histograms] if self.phase == "count" else order
+        writes = [params.histograms] if self.phase == "count" else [*order, params.choices.expert_load]
         if self.choices.rule:
             writes += [params.choices.route.ids, params.choices.route.weights]
         if self.quantize:

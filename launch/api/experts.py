@@ -8,10 +8,8 @@ from torch import Tensor
 from launch.arguments.names import Tensors
 from launch.arguments.operands import INTEGERS, is_traced, operands_of
 from launch.formats.base import Stored
-from launch.problem.weights import SCALES, ExpertOptions, Weights, check_weights
+from launch.problem.weights import DEFAULT_LIMITS, SCALES, ExpertOptions, Weights, check_weights
 from launch.runtime.constants import int32_constant
-
-_OAI_LIMIT = 7.0
 
 
 def check_values(tensors: Tensors, options: ExpertOptions) -> None:
@@ -40,25 +38,29 @@ class Experts(_Derived):
         w2: `[E, H, I]` down weights, of the same type.
         b13: `[E, 2I]` or `[E, I]` bias, ordered as the rows of `w13`.
         b2: `[E, H]` bias, added before the routing weight.
-        activation: "silu", "gelu", "gelu_tanh", "relu2", or gpt-oss's "swiglu_oai".
+        activation: "silu", "gelu", "gelu_tanh", "relu2", gpt-oss's "swiglu_oai", Step's "swiglu_step", or
+            Kimi K3's "situ".
         gated: Whether h is `activation(gate) * up`, or the activation of a single product.
         layout: The rows of `w13`: "gate_up", "up_gate", or "interleaved" with the gate first.
-        limit: Clamps the gate from above, and up from both sides. 7 by default for "swiglu_oai".
+        limit: Clamps the gate from above, and up from both sides. "swiglu_step" clamps the gate after its
+            SiLU. For that and "swiglu_oai" it is 7 by default.
         weight_on_input: The routing weight scales an expert's input, not its output.
         expert_map: For expert parallelism: each expert's index in `w13`, or -1 if it is elsewhere.
         expert_mask: The same as flags: `w13` holds the flagged experts, in order. It is read
             once, here, which waits for the device.
-        quant: "fp8_block", "fp8_tensor", "fp8_channel", "int8_channel", "mxfp4", "nvfp4" or "int4".
+        quant: "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "int8_block", "int8_channel", "mxfp4",
+            "nvfp4" or "int4".
         w13_scale, w2_scale: A weight is its code times its scale. By block `[E, rows / 128, columns / 128]`,
             rounded up; by channel `[E, rows]`; by tensor `[E]`, or `[E, 2]` for the halves of `w13`.
-            For 4-bit weights `[E, rows, groups]`.
+            These are fp32, bf16 or fp16. For "mxfp8" and 4-bit weights `[E, rows, groups]`.
         w13_global_scale, w2_global_scale: NVFP4's fp32 multipliers, shaped as scales by tensor are.
         w13_zero_point, w2_zero_point: INT4's, as int32 `[E, rows / 8, groups]`. Without them, it is 8.
         x_scale, h_scale: One fp32 each, to quantise x or h with, in place of a scale for each token.
+            Given `[E]`, the largest serves every expert, and each call takes a launch to find it.
         h_smooth: fp32 `[E, I]` or `[I]`. It multiplies h before that is quantised.
         input_quant: "auto" quantises x and h to the type of 8-bit weights, and "fp8" insists on FP8.
-            "none" leaves them in 16 bits, as "auto" does for 4-bit weights. With "mxfp4" and "fp8", the
-            range of the scales is checked here, which waits for the device.
+            "none" leaves them in 16 bits, as "auto" does for "mxfp8" and 4-bit weights. With "mxfp4" and
+            "fp8", the range of the scales is checked here, which waits for the device.
     """
 
     w13: Tensor
@@ -86,7 +88,7 @@ class Experts(_Derived):
     w2_zero_point: Tensor | None = None
 
     def __post_init__(self) -> None:
-        limit = _OAI_LIMIT if self.limit is None and self.activation == "swiglu_oai" else self.limit
+        limit = DEFAULT_LIMITS.get(self.activation) if self.limit is None else self.limit
         options = ExpertOptions(
             self.activation,
             self.gated,

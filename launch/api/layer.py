@@ -11,7 +11,7 @@ from launch.api.norm import Norm, Normed
 from launch.api.quantized import Quantized, with_input
 from launch.api.router import Router
 from launch.arguments.checks import expect_type
-from launch.arguments.names import Tensors
+from launch.arguments.names import SHARED_PREFIX, Tensors
 from launch.comm.communicator import Communicator
 from launch.ops.calls import FUSED_EXPERTS, FUSED_MOE
 from launch.problem.layer import Constraints, LayerOptions
@@ -33,6 +33,16 @@ class _Keywords(TypedDict, total=False):
     comm: Communicator | None
     deterministic: bool
     batch_invariant: bool
+    shared_expert: Experts | None
+    shared_gate: Tensor | None
+    expert_load: Tensor | None
+
+
+def add_shared_expert(tensors: Tensors, shared_expert: Experts) -> ExpertOptions:
+    """Adds a shared expert's tensors to those of a call, and returns its options."""
+    expect_type("shared_expert", shared_expert, Experts)
+    tensors.update({SHARED_PREFIX + name: tensor for name, tensor in shared_expert._tensors.items()})
+    return shared_expert._options
 
 
 def run_layer(
@@ -43,6 +53,7 @@ def run_layer(
     constraints: Constraints = _UNCONSTRAINED,
     comm: Communicator | None = None,
     norm: Norm | None = None,
+    shared_expert: ExpertOptions | None = None,
 ) -> Any:
     """Runs a layer on tensors by name, for callers that look up their weights at every call.
 
@@ -53,41 +64,46 @@ def run_layer(
     tensors, quantized_from = with_input("x", x, tensors)
     op = FUSED_EXPERTS if router is None else FUSED_MOE
     if norm is None and comm is None:  # the usual call, whose host time matters most
-        return op.call(tensors, LayerOptions(experts, router, quantized_from, None, None, constraints))["out"]
-    options = LayerOptions(experts, router, quantized_from, *add_finalize(tensors, norm, comm), constraints)
+        options = LayerOptions(experts, router, quantized_from, None, None, constraints, shared_expert)
+        return op.call(tensors, options)["out"]
+    finalize = add_finalize(tensors, norm, comm)
+    options = LayerOptions(experts, router, quantized_from, *finalize, constraints, shared_expert)
     return result_of(op.call(tensors, options), norm)
 
 
 @overload
 def fused_moe(
     x: Tensor | Quantized,
-    logits: Tensor,
+    logits: Tensor | None,
     experts: Experts,
     router: Router,
     *,
     out_ids: Tensor | None = None,
+    out_weights: Tensor | None = None,
     norm: None = None,
     **keywords: Unpack[_Keywords],
 ) -> Tensor: ...
 @overload
 def fused_moe(
     x: Tensor | Quantized,
-    logits: Tensor,
+    logits: Tensor | None,
     experts: Experts,
     router: Router,
     *,
     out_ids: Tensor | None = None,
+    out_weights: Tensor | None = None,
     norm: Norm,
     **keywords: Unpack[_Keywords],
 ) -> Normed: ...
 def fused_moe(
     x: Tensor | Quantized,
-    logits: Tensor,
+    logits: Tensor | None,
     experts: Experts,
     router: Router,
     *,
     out: Tensor | None = None,
     out_ids: Tensor | None = None,
+    out_weights: Tensor | None = None,
     shared: Tensor | None = None,
     num_tokens: Tensor | None = None,
     tactic: Tactic | None = None,
@@ -96,25 +112,33 @@ def fused_moe(
     norm: Norm | None = None,
     deterministic: bool = True,
     batch_invariant: bool = False,
+    shared_expert: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    expert_load: Tensor | None = None,
 ) -> Tensor | Normed:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does.
 
-    `out_ids`, contiguous int32 `[T, top_k]`, receives the chosen experts.
+    If the router has a `weight`, `logits` is None, and the call makes them from x. `out_ids`, int32, and
+    `out_weights`, fp32, receive the chosen experts and their weights. Both are contiguous `[T, top_k]`.
     """
     expect_type("router", router, Router)
     expect_type("experts", experts, Experts)
     tensors = {
         **experts._tensors,
+        **router._tensors,
         "logits": logits,
-        "bias": router.bias,
         "out": out,
         "out_ids": out_ids,
+        "out_weights": out_weights,
         "shared": shared,
         "num_tokens": num_tokens,
         "workspace": workspace,
+        "shared_gate": shared_gate,
+        "expert_load": expert_load,
     }
+    shared_options = None if shared_expert is None else add_shared_expert(tensors, shared_expert)
     constraints = Constraints(tactic, deterministic, batch_invariant)
-    return run_layer(x, tensors, experts._options, router._options, constraints, comm, norm)
+    return run_layer(x, tensors, experts._options, router._options, constraints, comm, norm, shared_options)
 
 
 @overload
@@ -152,6 +176,9 @@ def fused_experts(
     norm: Norm | None = None,
     deterministic: bool = True,
     batch_invariant: bool = False,
+    shared_expert: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    expert_load: Tensor | None = None,
 ) -> Tensor | Normed:
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
@@ -171,6 +198,11 @@ def fused_experts(
             then rounds to the output's type, and their order can differ between calls.
         batch_invariant: A token's bits depend neither on how many others are in the call, nor on where it
             is among them. The decode kernels are then not used, so the smallest calls are slower.
+        shared_expert: An `Experts` of one, whose output for every token is added. It is cut by tensor
+            parallelism as the routed experts are. With an expert map, each rank passes the same one, and a
+            token's term comes from the rank that has its first choice.
+        shared_gate: `[H]` or `[1, H]`. `sigmoid(x @ shared_gate)` then scales the shared expert's output.
+        expert_load: int32, with an element for each expert on any rank. Every choice adds one to its own.
     """
     expect_type("experts", experts, Experts)
     tensors = {
@@ -181,6 +213,9 @@ def fused_experts(
         "shared": shared,
         "num_tokens": num_tokens,
         "workspace": workspace,
+        "shared_gate": shared_gate,
+        "expert_load": expert_load,
     }
+    shared_options = None if shared_expert is None else add_shared_expert(tensors, shared_expert)
     constraints = Constraints(tactic, deterministic, batch_invariant)
-    return run_layer(x, tensors, experts._options, None, constraints, comm, norm)
+    return run_layer(x, tensors, experts._options, None, constraints, comm, norm, shared_options)

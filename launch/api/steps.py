@@ -29,7 +29,7 @@ class SortedRows(NamedTuple):
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Returns int32 `topk_ids` and fp32 `topk_weights`, both `[T, top_k]`, best expert first."""
     expect_type("router", router, Router)
-    results = ROUTE.call({"logits": logits, "bias": router.bias}, router._options)
+    results = ROUTE.call({"logits": logits, **router._tensors}, router._options)
     return results["topk_ids"], results["topk_weights"]
 
 

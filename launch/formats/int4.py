@@ -7,7 +7,8 @@ from torch import Tensor
 
 from launch.arguments.checks import expect_choice
 from launch.formats.base import Recipe, RowPairs, ScaleLayout, Stored
-from launch.formats.four_bit import ZERO_POINT_ROWS, FourBit, pack, unpack
+from launch.formats.four_bit import FourBit, pack, unpack
+from launch.formats.grouped import ZERO_POINT_ROWS
 
 WHOLE_ROW = -1  # as a group's size
 _DEFAULT_GROUP = 128

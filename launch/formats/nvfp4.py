@@ -21,7 +21,9 @@ class Nvfp4(FourBit):
     group_sizes = (_GROUP,)
 
     def check_scales(self, stored: Stored, pairs: RowPairs | None) -> ScaleLayout:
-        _GLOBAL.check(stored.data, stored.global_scales.expect_int32_span(), pairs)
+        _GLOBAL.check(
+            stored.data, stored.global_scales.expect_dtype([torch.float32]).expect_int32_span(), pairs
+        )
         return super().check_scales(stored, pairs)
 
     def quantize(self, weights: Tensor, pairs: RowPairs | None, recipe: Recipe, dtype: torch.dtype) -> Stored:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cute_kernels.specs.base import ceil_div, round_up
 from cute_kernels.specs.formats import SCALE_BLOCK, Scales, Scope
-from launch.arguments.operands import ALIGNMENT, Operand
+from launch.arguments.operands import ALIGNMENT, FLOATS, Operand, dtype_name
 from launch.formats.base import Cut, RowPairs, ScaleLayout
 
 _UE8M0 = (torch.float8_e8m0fnu, torch.uint8)
@@ -31,9 +31,9 @@ class Granularity(ABC):
     input_scope: Scope = "token"  # of the activations' dynamic scales
     takes_ue8m0 = False
 
-    @abstractmethod
     def spec(self, dtype: torch.dtype) -> Scales:
         """Returns how the kernels see scales of this type."""
+        return Scales(rows=1, depth=None, dtype=dtype_name(dtype))
 
     @abstractmethod
     def check(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
@@ -67,13 +67,10 @@ class Granularity(ABC):
 class PerTensor(Granularity):
     name = "tensor"
 
-    def spec(self, dtype: torch.dtype) -> Scales:
-        return Scales(rows=1, depth=None)
-
     def check(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
         experts = data.shape[0]
         halves = [{"E": experts, "halves": count} for count in ([2, 1] if pairs else [1])]
-        scales.expect_one_of([{"E": experts}, *halves], [torch.float32])
+        scales.expect_one_of([{"E": experts}, *halves], FLOATS)
         return ScaleLayout(scales.strides[0], scales.strides[-1], pair_step=int(scales.shape[1:] == (2,)))
 
     def extent(self, rows: int, depth: int) -> tuple[int, int]:
@@ -95,12 +92,9 @@ class PerTensor(Granularity):
 class PerChannel(Granularity):
     name = "channel"
 
-    def spec(self, dtype: torch.dtype) -> Scales:
-        return Scales(rows=1, depth=None)
-
     def check(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
         shape = {"E": data.shape[0], "rows": data.shape[1]}
-        scales.expect_one_of([shape, shape | {"one": 1}], [torch.float32])
+        scales.expect_one_of([shape, shape | {"one": 1}], FLOATS)
         return ScaleLayout(scales.strides[0], scales.strides[1], 0, *(pairs or _UNGATED))
 
     def extent(self, rows: int, depth: int) -> tuple[int, int]:
@@ -125,7 +119,7 @@ class PerBlock(Granularity):
         return _has_halves(pairs) and scale_rows == 2 * ceil_div(rows // 2, SCALE_BLOCK)
 
     def spec(self, dtype: torch.dtype) -> Scales:
-        return Scales(SCALE_BLOCK, SCALE_BLOCK, "ue8m0" if dtype in _UE8M0 else "float32")
+        return Scales(SCALE_BLOCK, SCALE_BLOCK, "ue8m0" if dtype in _UE8M0 else dtype_name(dtype))
 
     def check(self, data: Operand, scales: Operand, pairs: RowPairs | None) -> ScaleLayout:
         experts, rows, depth = data.shape
@@ -133,7 +127,7 @@ class PerBlock(Granularity):
         heights["ceil(rows / 128)"] = ceil_div(rows, SCALE_BLOCK)
         width = {"ceil(columns / 128)": ceil_div(depth, SCALE_BLOCK)}
         shapes = [{"E": experts, name: height, **width} for name, height in heights.items()]
-        scales.expect_one_of(shapes, [torch.float32, *_UE8M0])
+        scales.expect_one_of(shapes, [*FLOATS, *_UE8M0])
         if self._by_halves(rows, scales.shape[1], pairs):
             pairs = RowPairs(1, round_up(rows // 2, SCALE_BLOCK))
         return ScaleLayout(scales.strides[0], scales.strides[1], scales.strides[2], *(pairs or _UNGATED))

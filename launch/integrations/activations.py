@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.specs.matmul import ACTIVATIONS
-from launch.problem.weights import LAYOUTS, ExpertOptions
+from launch.problem.weights import DEFAULT_LIMITS, LAYOUTS, ONLY_GATED, ExpertOptions
 from launch.reference.layer import activate
 
 _TOLERANCE = 1e-5  # the two GELUs differ by 5e-4
@@ -18,6 +18,12 @@ def _probe(columns: int) -> Tensor:
     size, generator = (2, max(1, 2**14 // columns), columns), torch.Generator().manual_seed(0)
     signs, powers = torch.rand(size, generator=generator, dtype=torch.float64, device="cpu")
     return (signs - 0.5).sign() * 10 ** (6.8 * powers - 2)
+
+
+def _exists(options: ExpertOptions) -> bool:
+    if options.activation in DEFAULT_LIMITS:
+        return options.limit is not None
+    return options.activation not in ONLY_GATED or (options.gated and options.limit is None)
 
 
 def identify(
@@ -36,7 +42,7 @@ def identify(
     forms = itertools.product([None, *limits], LAYOUTS) if gated else [(None, LAYOUTS[0])]
     for (limit, layout), name in itertools.product(forms, ACTIVATIONS):
         options = ExpertOptions(name, gated, layout, limit)
-        if name != "swiglu_oai" or limit is not None:
+        if _exists(options):
             ours = activate(probe, options)
             if ours.shape == wanted.shape and torch.allclose(ours, wanted, _TOLERANCE, _TOLERANCE):
                 return options

@@ -22,6 +22,7 @@ def _boundaries(gpu: Gpu, problem: Problem) -> set[int]:
     counts = set(range(MOST_TEAMS + 1))
     if isinstance(problem, LayerProblem):
         counts |= strategies.boundaries(problem.finalize, problem.shape.hidden)
+        counts |= _boundaries(gpu, shared) if (shared := problem.shared_layer) else set()
     if isinstance(problem, LayerProblem | BatchProblem) and problem.constraints.tactic is None:
         counts |= selection.boundaries(gpu, problem.shape)
     return counts

@@ -20,17 +20,26 @@ from launch.problem import (
 from launch.problem.gpu import Gpu
 from launch.problem.layer import Constraints
 from launch.scheduling.layer import select_batches, select_layer, select_step
+from launch.scheduling.schedule import Schedule
 from launch.scheduling.tiled import select_sort
 from launch.tuning.selection import tactic_for
 from launch.tuning.strategies import strategy_for
 
 
+def _select_layer(gpu: Gpu, problem: LayerProblem) -> Schedule:
+    tokens, shape, constraints = problem.tokens, problem.shape, problem.constraints
+    strategy = strategy_for(problem.finalize, tokens, shape.hidden, constraints.batch_invariant)
+    schedule = select_layer(gpu, problem, tactic_for(gpu, shape, tokens, constraints), strategy)
+    if shared := problem.shared_layer:
+        return schedule._replace(shared_layer=_select_layer(gpu, shared))
+    return schedule
+
+
 def select(gpu: Gpu, problem: Problem) -> Any:
     """Returns all of a call's decisions, in the record that its kind of planner takes."""
     match problem:
-        case LayerProblem(tokens=tokens, shape=shape, constraints=constraints):
-            strategy = strategy_for(problem.finalize, tokens, shape.hidden, constraints.batch_invariant)
-            return select_layer(gpu, problem, tactic_for(gpu, shape, tokens, constraints), strategy)
+        case LayerProblem():
+            return _select_layer(gpu, problem)
         case BatchProblem(tokens=tokens, shape=shape, constraints=constraints):
             return select_batches(gpu, problem, tactic_for(gpu, shape, tokens, constraints))
         case GemmProblem():
@@ -40,7 +49,7 @@ def select(gpu: Gpu, problem: Problem) -> Any:
         case AllreduceProblem():
             return strategy_for(problem.finalize, problem.tokens, problem.hidden)
         case SortProblem():
-            return select_sort(problem.routing, problem.tokens)
+            return select_sort(problem.tokens, problem.routing.top_k)
         case RouteProblem():
             return None
         case _:

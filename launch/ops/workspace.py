@@ -9,11 +9,14 @@ from cute_kernels.specs.comm import MAX_HIDDEN
 from cute_kernels.specs.tile import Tile
 from launch.arguments.operands import Operand
 from launch.ops import coverage, dispatch
+from launch.planning.plan import Plan
+from launch.planning.rows import scratch_rows
 from launch.problem.activations import Input
 from launch.problem.batches import BatchProblem
 from launch.problem.finalize import Finalize
 from launch.problem.gpu import H100
 from launch.problem.layer import Constraints, LayerProblem, plain_layer
+from launch.problem.shared import joined
 from launch.problem.tactic import Tactic
 from launch.problem.weights import Weights
 from launch.scheduling.tiles import refusal
@@ -65,6 +68,26 @@ def most_scratch(weights: Weights, top_k: int, tokens: int) -> int:
         sizes += [size for count, size in peaks.items() if count < tokens]
         sizes.append(_scratch_bytes(call._replace(tokens=tokens)))
     return max(sizes)
+
+
+def most_block_scratch(
+    weights: Weights, top_k: int, tokens: int, makes_logits: bool, shared: Weights | None
+) -> int:
+    """Returns the same for calls that may also run a router's linear layer and a gated shared expert."""
+    extras = Plan()
+    extras.scratch("logits", 4 * tokens * weights.experts if makes_logits else 0)
+    if shared is None:
+        return extras.scratch_bytes() + most_scratch(weights, top_k, tokens)
+    extras.scratch("gates", 4 * tokens)
+
+    def with_shared(has_gate: bool) -> int:
+        if together := joined(weights, shared, top_k, has_gate):
+            return most_scratch(together, top_k, tokens)
+        apart = Plan()
+        scratch_rows(apart, "shared expert's output", tokens, weights.hidden)
+        return apart.scratch_bytes() + most_scratch(shared, 1, tokens) + most_scratch(weights, top_k, tokens)
+
+    return extras.scratch_bytes() + max(map(with_shared, [False, True]))
 
 
 @functools.lru_cache(maxsize=256)

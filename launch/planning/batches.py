@@ -5,8 +5,8 @@ from cute_kernels.specs.matmul import InputScaleParams
 from cute_kernels.specs.routing import COUNTERS
 from launch.arguments.operands import dtype_name
 from launch.planning.matmul import Order
-from launch.planning.plan import Launch, Plan, address_of, named
-from launch.planning.rows import ConvertedRows, Rows
+from launch.planning.plan import Launch, Plan, named
+from launch.planning.rows import ConvertedRows, Rows, static_scale
 from launch.planning.stages.quantize import quantization, scratch_input
 from launch.planning.stages.tiled import TiledExperts
 from launch.problem.batches import BatchProblem
@@ -24,7 +24,7 @@ def _add_order(plan: Plan, problem: BatchProblem) -> tuple[Order, Rows | Convert
         row_of_slot=plan.scratch("row_of_slot", 4 * rows),
         counters=plan.scratch("counters", 4 * COUNTERS),
     )
-    scales, gathered = BatchScaleParams(), InputScaleParams(address_of(problem.weights.w13.input_scale))
+    scales, gathered = BatchScaleParams(), InputScaleParams(static_scale(plan, problem.weights.w13))
     if x.scales:
         blocks = x.scales.shape[2]
         gathered = InputScaleParams(plan.scratch("scales of x", 4 * rows * blocks), blocks, 1)

@@ -1,63 +1,100 @@
 """Plans a whole layer, as three stages: prepare, the experts, and finalize."""
 
+from typing import NamedTuple
+
 from launch.arguments.operands import dtype_name
 from launch.planning.combine import add_gemm2_and_sum
 from launch.planning.plan import Plan
-from launch.planning.rows import readable_if_given, readable_input, scratch_rows
+from launch.planning.rows import ConvertedRows, Rows, readable_if_given, readable_input, scratch_rows
 from launch.planning.stages import prepare
-from launch.planning.stages.allreduce import Result, from_sorted_rows
+from launch.planning.stages.allreduce import Contribution, Result, from_sorted_rows
 from launch.planning.stages.decode import DecodeExperts
 from launch.planning.stages.finalize import Finalizer
+from launch.planning.stages.linear import Products, add_linear
 from launch.planning.stages.tiled import TiledExperts
 from launch.problem.gpu import Gpu
 from launch.problem.layer import LayerProblem
 from launch.scheduling.schedule import Combine, DecodeSchedule, Schedule, TiledSchedule
 
 
-class _LayerPlanner:
-    def __init__(self, gpu: Gpu, problem: LayerProblem, schedule: Schedule) -> None:
-        self.plan, self.gpu, self.problem, self.combine = Plan(), gpu, problem, schedule.combine
-        self.x = readable_input(self.plan, problem.x, problem.weights.w13, problem.tokens)
-        self.shared = readable_if_given(self.plan, problem.shared, problem.tokens)
-        result = Result("out", problem.out, (problem.tokens, problem.shape.hidden), problem.x.dtype)
-        self.finalizer = Finalizer(self.plan, gpu, result, problem.finalize, schedule.strategy)
+class _ExpertsPlanner(NamedTuple):
+    """Adds the launches that take x, by some choices, to each token's weighted rows."""
 
-    def add_decode(self, schedule: DecodeSchedule) -> None:
-        choices = prepare.describe_choices(self.plan, self.problem)
-        experts = DecodeExperts(self.plan, self.gpu, self.problem, schedule, choices)
-        h = experts.add_gemm1(self.x)
-        if self.combine.method is Combine.NONE:
-            rows, row_of_slot = experts.add_gemm2(h)
-            self.finalizer.add_from(
-                from_sorted_rows(rows, row_of_slot, self.problem.shape.top_k, self.shared)
+    plan: Plan
+    gpu: Gpu
+    problem: LayerProblem
+    schedule: Schedule
+    choices: prepare.ChoiceSource
+    x: Rows | ConvertedRows
+    shared: Rows | None  # which is added to their sum
+
+    def add_with_sum(self, out: Rows) -> None:
+        schedule, problem = self.schedule.experts, self.problem
+        if isinstance(schedule, DecodeSchedule):
+            decode = DecodeExperts(self.plan, self.gpu, problem, schedule, self.choices)
+            decode.add_gemm2_and_sum(decode.add_gemm1(self.x), self.shared, out)
+            return
+        tiled, h = self._add_tiled_h(schedule)
+        add_gemm2_and_sum(
+            tiled,
+            problem.weights.w2,
+            schedule.gemm2,
+            self.schedule.combine,
+            problem.shape.slots,
+            h,
+            self.shared,
+            out,
+        )
+
+    def add_without_sum(self) -> Contribution:
+        """Returns the rows, for the allreduce kernel to sum."""
+        schedule, problem, w2 = self.schedule.experts, self.problem, self.problem.weights.w2
+        if isinstance(schedule, DecodeSchedule):
+            decode = DecodeExperts(self.plan, self.gpu, problem, schedule, self.choices)
+            return from_sorted_rows(
+                *decode.add_gemm2(decode.add_gemm1(self.x)), problem.shape.slots, self.shared
             )
-        else:
-            own_sum = self.finalizer.own_sum()
-            experts.add_gemm2_and_sum(h, self.shared, own_sum.rows)
-            self.finalizer.add_after_own_sum(own_sum)
+        tiled, h = self._add_tiled_h(schedule)
+        rows = scratch_rows(self.plan, "rows", problem.rows, w2.columns)
+        tiled.add_gemm2(w2, schedule.gemm2, self.schedule.combine, h, rows)
+        return from_sorted_rows(rows, tiled.order.row_of_slot, problem.shape.slots, self.shared)
 
-    def add_tiled(self, schedule: TiledSchedule) -> None:
-        w2, top_k = self.problem.weights.w2, self.problem.shape.top_k
-        order, x = prepare.add_sort_and_quantize(self.plan, self.gpu, self.problem, schedule, self.x)
-        experts = TiledExperts(self.plan, self.gpu, order, dtype_name(self.problem.x.dtype))
-        h = experts.add_h(self.problem.weights, schedule, x)
-        if self.combine.method is Combine.NONE:
-            rows = scratch_rows(self.plan, "rows", order.rows, w2.columns)
-            experts.add_gemm2(w2, schedule.gemm2, self.combine, h, rows)
-            self.finalizer.add_from(from_sorted_rows(rows, order.row_of_slot, top_k, self.shared))
-        else:
-            own_sum = self.finalizer.own_sum()
-            add_gemm2_and_sum(experts, w2, schedule.gemm2, self.combine, top_k, h, self.shared, own_sum.rows)
-            self.finalizer.add_after_own_sum(own_sum)
+    def _add_tiled_h(self, schedule: TiledSchedule) -> tuple[TiledExperts, Rows | ConvertedRows]:
+        order, x = prepare.add_sort_and_quantize(
+            self.plan, self.gpu, self.problem, schedule, self.choices, self.x
+        )
+        tiled = TiledExperts(self.plan, self.gpu, order, dtype_name(self.problem.x.dtype))
+        return tiled, tiled.add_h(self.problem.weights, schedule, x)
+
+
+def _after_shared_layer(routed: _ExpertsPlanner) -> _ExpertsPlanner:
+    """Adds the launches of a shared expert that has its own. Their result is the routed experts' `shared`."""
+    problem, schedule = routed.problem.shared_layer, routed.schedule.shared_layer
+    if problem is None or schedule is None:
+        return routed
+    out = scratch_rows(routed.plan, "shared expert's output", problem.tokens, problem.shape.hidden)
+    choices = prepare.only_shared_choices(routed.choices)
+    routed._replace(problem=problem, schedule=schedule, choices=choices).add_with_sum(out)
+    return routed._replace(shared=out)
 
 
 def plan_layer(gpu: Gpu, problem: LayerProblem, schedule: Schedule) -> Plan:
-    planner = _LayerPlanner(gpu, problem, schedule)
-    if isinstance(schedule.experts, DecodeSchedule):
-        planner.add_decode(schedule.experts)
+    plan = Plan()
+    x = readable_input(plan, problem.x, problem.weights.w13, problem.tokens)
+    shared = readable_if_given(plan, problem.shared, problem.tokens)
+    products = add_linear(plan, gpu, problem, schedule.linear, x) if isinstance(x, Rows) else Products()
+    choices = prepare.describe_choices(plan, problem, products, schedule.experts.routes)
+    experts = _after_shared_layer(_ExpertsPlanner(plan, gpu, problem, schedule, choices, x, shared))
+
+    result = Result("out", problem.out, (problem.tokens, problem.shape.hidden), problem.x.dtype)
+    finalizer = Finalizer(plan, gpu, result, problem.finalize, schedule.strategy)
+    if schedule.combine.method is Combine.NONE:
+        finalizer.add_from(experts.add_without_sum())
     else:
-        planner.add_tiled(schedule.experts)
+        own_sum = finalizer.own_sum()
+        experts.add_with_sum(own_sum.rows)
+        finalizer.add_after_own_sum(own_sum)
     if problem.tokens == 0:  # only the empty results are needed
-        planner.plan.launches.clear()
-        planner.plan.group_sum = None
-    return planner.plan
+        plan.launches.clear()
+        plan.group_sum = None
+    return plan

@@ -1,7 +1,7 @@
 """Describes a matrix, and the rows that it multiplies, to whichever kernel runs it."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cute_kernels.specs.matmul import (
     BiasParams,
@@ -9,13 +9,14 @@ from cute_kernels.specs.matmul import (
     InputScaleParams,
     MatmulParams,
     OrderParams,
+    SharedExpertParams,
     SmoothingParams,
     WeightScaleParams,
     ZeroPointParams,
 )
 from launch.arguments.operands import Operand
-from launch.formats.four_bit import ZERO_POINT_ROWS
-from launch.planning.plan import Ref, address_of, named
+from launch.formats.grouped import ZERO_POINT_ROWS
+from launch.planning.plan import Ref, named
 from launch.planning.rows import ConvertedRows, Rows
 from launch.problem.weights import Matrix
 
@@ -82,6 +83,27 @@ def _side_params(matrix: Matrix, first_column: int) -> _SideParams:
     return params
 
 
+@functools.lru_cache(maxsize=1024)
+def _shared_params(matrix: Matrix, first_column: int) -> SharedExpertParams:
+    if (shared := matrix.shared) is None:
+        return SharedExpertParams()
+    routed, own = _side_params(matrix, first_column), _side_params(shared, first_column)
+
+    def base(field: str, given: Operand | None) -> Ref | int:
+        if given is None:
+            return 0
+        routed_bytes = matrix.experts * getattr(routed, field).expert_stride * given.dtype.itemsize
+        return cast(Ref, getattr(own, field).base).plus(-routed_bytes)
+
+    return SharedExpertParams(
+        weight_scales=base("scales", shared.stored.scales),
+        zero_points=base("zero_points", shared.stored.zero_points),
+        global_scales=base("global_scales", shared.stored.global_scales),
+        bias=base("bias", shared.bias),
+        smoothing=base("smoothing", shared.smoothing),
+    )
+
+
 def matmul_params(
     matrix: Matrix, order: Order, x: Rows | ConvertedRows, out: Rows | ConvertedRows, slab: Slab | None = None
 ) -> MatmulParams:
@@ -95,17 +117,16 @@ def matmul_params(
         bias=bias,
         out=out.base,
         out_pitch=out.pitch,
-        experts=matrix.experts,
+        experts=matrix.all_experts,
         rows=order.rows,
         columns=slab.columns if slab else matrix.columns,
         depth=matrix.row_words,
         limit=matrix.limit,
-        x_scales=x.scales
-        if isinstance(x, ConvertedRows)
-        else InputScaleParams(address_of(matrix.input_scale)),
+        x_scales=x.scales if isinstance(x, ConvertedRows) else InputScaleParams(),
         weight_scales=weight_scales,
         smoothing=smoothing,
         out_scales=out.scales.base if isinstance(out, ConvertedRows) else 0,
         zero_points=zero_points,
         global_scales=global_scales,
+        shared_expert=_shared_params(matrix, slab.first if slab else 0),
     )

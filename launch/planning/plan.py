@@ -56,7 +56,6 @@ class Launch(NamedTuple):
     maps: tuple[TensorMap, ...] = ()
     pdl: bool = True  # it may start before the previous launch has ended
     cluster: int = 1
-    teams: int = 1  # each of `blocks` blocks
 
 
 class GroupSum(NamedTuple):
@@ -79,6 +78,7 @@ class Plan:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self.tensors: Outputs = {}  # which the runtime allocates, unless the caller passed them
+        self.derived: dict[str, Ref] = {}  # what launches have made of some of the arguments, by their names
         self.group_sum: GroupSum | None = None
         # What may still be being written when the next launch starts. None stands for anything at all,
         # since the work ahead of this call is unknown.

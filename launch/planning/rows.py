@@ -1,11 +1,13 @@
 """Where rows of activations lie. They are used in place, unless vectors cannot reach them: then a copy is."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from cute_kernels.specs.base import VECTOR
 from cute_kernels.specs.matmul import InputScaleParams
+from cute_kernels.specs.quantize import LargestScaleParams, LargestScaleSpec
 from cute_kernels.specs.rows import CopyParams, CopySpec
 from launch.arguments.checks import INT32_LIMIT
 from launch.arguments.names import COPIES
@@ -76,13 +78,30 @@ def readable_if_given(plan: Plan, matrix: Operand | None, rows: int) -> Rows | N
     return readable(plan, matrix, rows) if matrix else None
 
 
+def static_scale(plan: Plan, matrix: Matrix) -> Ref | int:
+    """Returns the address of the one static scale of a matrix's input, or the null address if it has none.
+
+    If each expert has its own, the first call for a plan adds the launch that finds the largest.
+    """
+    given = matrix.input_scale
+    if given is None or math.prod(given.shape) == 1:
+        return address_of(given)
+    if given.name not in plan.derived:
+        largest = plan.derived[given.name] = plan.scratch(f"largest {given.name}", 4)
+        plan.add(
+            Launch(LargestScaleSpec(), 1, LargestScaleParams(named(given.name), given.shape[0], largest))
+        )
+    return plan.derived[given.name]
+
+
 def readable_input(plan: Plan, given: Input, matrix: Matrix, rows: int) -> Rows | ConvertedRows:
     """Returns where launches can read the input of a matrix."""
     if not given.is_quantized:
         return readable(plan, given.data, rows)
-    scales = InputScaleParams(
-        address_of(given.scales or matrix.input_scale), *(given.scales.strides if given.scales else ())
-    )
+    if given.scales:
+        scales = InputScaleParams(named(given.scales.name), *given.scales.strides)
+    else:
+        scales = InputScaleParams(static_scale(plan, matrix))
     return ConvertedRows(named(given.data.name), given.data.strides[0] if rows > 1 else matrix.depth, scales)
 
 

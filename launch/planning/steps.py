@@ -29,7 +29,12 @@ def plan_route(problem: RouteProblem) -> Plan:
 def plan_sort(problem: SortProblem, schedule: SortSchedule) -> Plan:
     plan, top_k = Plan(), problem.routing.top_k
     results = plan.outputs(sort_outputs(problem.weights.w2.experts, problem.tokens, top_k))
-    prepare.add_sort(plan, problem, schedule, Order(problem.tokens * top_k, **results))
+    prepare.add_sort(
+        plan,
+        prepare.given_choices(problem, problem.routing),
+        schedule,
+        Order(problem.tokens * top_k, **results),
+    )
     return plan
 
 

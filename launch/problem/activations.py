@@ -23,7 +23,7 @@ def _check_codes(operands: Operands, name: str, sizes: Sizes, matrix: Matrix, dt
     if matrix.input_format and matrix.input_format.interleaved:
         raise TypeError(f"{name} is Quantized, but 4-bit experts take it in 16 bits, to reorder it")
     if matrix.input_format is None:
-        reason = "are not" if matrix.format is DENSE else "have input_quant='none'"
+        reason = "are not" if matrix.format is DENSE else "leave it in 16 bits, as input_quant='none' does"
         raise TypeError(f"{name} is Quantized, but the experts {reason}")
     expect_choice(f"{name}.dtype", dtype, HALVES)
     codes = operands[name].expect(sizes, matrix.format.dtypes).expect_dense_last().expect_aligned()

@@ -60,6 +60,12 @@ class LayerShape(NamedTuple):
     activation: str
     gated: bool
     bias: bool
+    shared_expert: bool = False  # one more expert, which every token has, runs in the same launches
+
+    @property
+    def slots(self) -> int:
+        """Returns the experts that a token goes to, and so its rows."""
+        return self.top_k + 1 if self.shared_expert else self.top_k
 
     @property
     def format(self) -> Format:
@@ -85,7 +91,7 @@ class LayerShape(NamedTuple):
 
     def can_decode(self, tokens: int) -> bool:
         """Returns whether the decode kernels can run so many tokens."""
-        return tokens * self.top_k <= MAX_SLOTS and self.row_bytes <= longest_row(self.operands.weights)
+        return tokens * self.slots <= MAX_SLOTS and self.row_bytes <= longest_row(self.operands.weights)
 
 
 class AllreduceShape(NamedTuple):

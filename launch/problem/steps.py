@@ -36,7 +36,6 @@ class SortProblem(NamedTuple):
     weights: Weights
     routing: GivenChoices
     num_tokens: Operand | None
-    padding: Operand | None = None
 
 
 class GemmProblem(NamedTuple):
@@ -63,7 +62,7 @@ class GemmProblem(NamedTuple):
 
 def check_route(operands: Operands, router: RouterOptions) -> RouteProblem:
     routing = check_logits(operands, router)
-    return RouteProblem(routing.logits.shape[0], routing)
+    return RouteProblem(operands["logits"].shape[0], routing)
 
 
 def check_sort(operands: Operands, options: ExpertOptions) -> SortProblem:

@@ -18,6 +18,8 @@ from launch.formats import DENSE, FORMATS, Format, format_named
 from launch.formats.base import RowPairs, ScaleLayout, Stored
 from launch.problem.shape import LayerShape, key_dtype
 
+DEFAULT_LIMITS = {"swiglu_oai": 7.0, "swiglu_step": 7.0}  # of the activations that always clamp
+ONLY_GATED = (*DEFAULT_LIMITS, "situ")
 LAYOUTS = ("gate_up", "up_gate", "interleaved")
 SCALES = (*Stored.names("w13")[1:], *Stored.names("w2")[1:], "x_scale", "h_scale", "h_smooth")
 EXPERT_TENSORS = ("w13", "w2", "b13", "b2", "expert_map", *SCALES)
@@ -43,9 +45,11 @@ class ExpertOptions(NamedTuple):
         expect_flag("weight_on_input", self.weight_on_input)
         if self.limit is not None and not (isinstance(self.limit, int | float) and 0 < self.limit < math.inf):
             raise ValueError(f"limit={self.limit!r}; it must be a positive, finite number or None")
+        if self.activation == "situ" and self.limit is not None:
+            raise ValueError(f"activation='situ' has bounds of its own, so it takes no limit={self.limit}")
         if not self.gated:
-            if self.activation == "swiglu_oai":
-                raise ValueError("activation='swiglu_oai' needs gated=True")
+            if self.activation in ONLY_GATED:
+                raise ValueError(f"activation={self.activation!r} needs gated=True")
             if self.limit is not None:
                 raise ValueError(f"limit={self.limit} needs gated=True")
             if self.layout != "gate_up":
@@ -85,11 +89,17 @@ class Matrix:
     scale_layout: ScaleLayout
     bias: Operand | None
     input_format: ActivationFormat | None  # what its input is converted to. "bfloat16" is either half type.
-    input_scale: Operand | None  # if that is static
+    input_scale: Operand | None  # if that is static: one, or one for each expert, of which the largest serves
     weighting: Weighting | None = None  # where the routing weight is applied, if it is here
     activation: Activation | None = None
     limit: float = 0.0
     smoothing: Operand | None = None
+    shared: "Matrix | None" = None  # the shared expert's, which the kernels take as one more of these
+
+    @property
+    def all_experts(self) -> int:
+        """Returns how many experts the kernels see, with the shared one."""
+        return self.experts + 1 if self.shared else self.experts
 
     @property
     def data(self) -> Operand:
@@ -133,6 +143,7 @@ class Matrix:
             bias_dtype=dtype_name_of(self.bias),
             weighting=self.weighting if weighted else None,
             smoothing=self.smoothing is not None,
+            has_shared_expert=self.shared is not None,
         )
 
     def decode_spec(self, dtype: str) -> MatmulSpec:
@@ -166,7 +177,9 @@ class Weights:
         dtype = key_dtype(w2.format, options.input_quant, is_static) if options.quant else w2.data.dtype_name
         has_bias = self.w13.bias is not None or w2.bias is not None
         sizes = self.experts, w2.experts, top_k, w2.rows, w2.depth
-        return LayerShape(dtype, *sizes, options.activation, bool(options.gated), has_bias)
+        return LayerShape(
+            dtype, *sizes, options.activation, bool(options.gated), has_bias, w2.shared is not None
+        )
 
 
 def check_sizes(w2_shape: Sequence[int], hidden: int, intermediate: int, form: Format) -> None:
@@ -189,7 +202,7 @@ def _sizes_of(w2: Operand, form: Format) -> tuple[int, ...]:
     return local, hidden, intermediate
 
 
-def _check_static_scale(scale: Operand, options: ExpertOptions) -> None:
+def _check_static_scale(scale: Operand, options: ExpertOptions, experts: int) -> None:
     if options.quant is None:
         raise ValueError(f"{scale.name} needs quant, one of {', '.join(map(repr, FORMATS))}")
     if not options.format.quantizes_input(options.input_quant):
@@ -201,7 +214,10 @@ def _check_static_scale(scale: Operand, options: ExpertOptions) -> None:
         raise ValueError(
             f"quant={options.quant!r} finds its activations' scales itself, so it takes no {scale.name}"
         )
-    scale.expect_scalar([torch.float32])
+    if scale.shape[:1] == (experts,) and experts > 1:
+        scale.expect({"E": experts}, [torch.float32]).expect_dense_last()
+    else:
+        scale.expect_one_of([{"one element, or E": 1}, {}], [torch.float32])
 
 
 def check_smoothing(smoothing: Operand, experts: int, intermediate: int) -> Operand:
@@ -244,9 +260,9 @@ def _check_matrix(
     """Checks the tensors that `names` lists: the matrix with its scales, its bias, and its input's scale."""
     name, bias_name, input_scale_name = names
     form, stored = options.format, _check_stored(operands, name, sizes, options)
-    if input_scale := operands.get(input_scale_name):
-        _check_static_scale(input_scale, options)
     experts, rows, depth = sizes.values()
+    if input_scale := operands.get(input_scale_name):
+        _check_static_scale(input_scale, options, experts)
     return Matrix(
         stored=stored,
         format=form,
@@ -263,7 +279,9 @@ def _check_matrix(
 
 @functools.lru_cache(maxsize=1024)
 def _check_weights(given: tuple[Operand | None, ...], options: ExpertOptions) -> Weights:
-    operands = Operands({operand.name: operand for operand in given if operand})
+    operands = Operands(
+        {name: operand for name, operand in zip(EXPERT_TENSORS, given, strict=True) if operand}
+    )
     local, hidden, intermediate = _sizes_of(operands["w2"], options.format)
     rows = {"2I": 2 * intermediate} if options.gated else {"I": intermediate}
     sizes, pairs = {"E": local, **rows, "H": hidden}, options.row_pairs(intermediate)
@@ -283,7 +301,10 @@ def _check_weights(given: tuple[Operand | None, ...], options: ExpertOptions) ->
     return Weights(w13, replace(w2, weighting="after_bias"), expert_map, options)
 
 
-def check_weights(operands: Operands, options: ExpertOptions) -> Weights:
-    """Returns the same object for all layers of a model, and checks only the first of them."""
+def check_weights(operands: Operands, options: ExpertOptions, prefix: str = "") -> Weights:
+    """Returns the same object for all layers of a model, and checks only the first of them.
+
+    The operands' names start with `prefix`.
+    """
     options.check()
-    return _check_weights(tuple(map(operands.get, EXPERT_TENSORS)), options)
+    return _check_weights(tuple(operands.get(prefix + name) for name in EXPERT_TENSORS), options)

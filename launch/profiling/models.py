@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from launch.api.router import Router
 from launch.arguments.checks import expect_choice, expect_integer
 from launch.formats import FORMATS, format_named
 from launch.problem.shape import LayerShape
+from launch.problem.shared import joined
 from launch.weights.config import DTYPES, SIZES, read_config
-from launch.weights.families import GPT_OSS, LLAMA4, NEMOTRON, SIGMOID
+from launch.weights.families import DEEPSEEK, GPT_OSS, LLAMA4, NEMOTRON
 from launch.weights.quantize import quantize_experts
 
 DEFAULT_PRESET = "qwen3-30b-a3b"
@@ -24,7 +25,10 @@ _FORMAT_FLAGS = ("static", "ue8m0", "smooth", "group_size", "zero_points")
 
 @dataclass(frozen=True)
 class Model:
-    """One rank's part of a layer. `intermediate` is already divided by the tensor parallelism."""
+    """One rank's part of a layer. The intermediate sizes are already divided by the tensor parallelism.
+
+    Calls run the router's linear layer and the shared expert only if `block` is set.
+    """
 
     experts: int
     top_k: int
@@ -52,19 +56,52 @@ class Model:
     input_quant: str = "auto"
     group_size: int | None = None
     zero_points: bool = False
+    block: bool = False
+    round_logits: bool = True
+    router_weight_bias: bool = False
+    shared_intermediate: int = 0  # or 0 if it has no shared expert
+    shared_gate: bool = False
 
     @cached_property
     def shape(self) -> LayerShape:
-        return self.make_experts("meta")._weights().shape(self.top_k)
+        weights = self.make_experts("meta")._weights()
+        if shared := self.shared_model:
+            weights = (
+                joined(weights, shared.make_experts("meta")._weights(), self.top_k, self.shared_gate)
+                or weights
+            )
+        return weights.shape(self.top_k)
+
+    @cached_property
+    def shared_model(self) -> "Model | None":
+        """Returns the shared expert as a layer of its own, if calls are to run one."""
+        if not (self.block and self.shared_intermediate):
+            return None
+        sizes = {
+            "experts": 1,
+            "top_k": 1,
+            "intermediate": self.shared_intermediate,
+            "groups": 1,
+            "top_groups": 1,
+            "ep": 1,
+        }
+        return dataclasses.replace(self, **sizes, weight_on_input=False, block=False)  # type: ignore[arg-type]
+
+    def _normal(self, device: torch.device | str, *size: int) -> torch.Tensor:
+        tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)
+        return tensor if tensor.is_meta else tensor.normal_(std=size[-1] ** -0.5)
+
+    def make_shared(self, device: torch.device | str) -> dict[str, Any]:
+        """Returns the keywords that give a call its shared expert, with random weights."""
+        if self.shared_model is None:
+            return {}
+        gate = self._normal(device, self.hidden) if self.shared_gate else None
+        return {"shared_expert": self.shared_model.make_experts(device), "shared_gate": gate}
 
     def make_experts(self, device: torch.device | str) -> Experts:
         """Returns random weights that keep activations near unit size. The rank holds the first experts."""
         local, rows = self.experts // self.ep, self.intermediate * (2 if self.gated else 1)
-
-        def normal(*size: int) -> torch.Tensor:
-            tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)
-            return tensor if tensor.is_meta else tensor.normal_(std=size[-1] ** -0.5)
-
+        normal = partial(self._normal, device)
         held = [*range(local), *[-1] * (self.experts - local)]
         experts = Experts(
             normal(local, rows, self.hidden),
@@ -104,6 +141,11 @@ class Model:
             top_groups=self.top_groups,
             group_scoring=self.group_scoring,
             scale=self.scale,
+            weight=self._normal(device, self.experts, self.hidden) if self.block else None,
+            weight_bias=self._normal(device, self.experts)
+            if self.block and self.router_weight_bias
+            else None,
+            round_logits=self.round_logits,
         )
 
 
@@ -111,19 +153,32 @@ PRESETS = {
     "mixtral-8x7b": Model(8, 2, 4096, 14336),
     "qwen3-30b-a3b": Model(128, 8, 2048, 768),
     "qwen3-235b-a22b": Model(128, 8, 4096, 1536),
-    "qwen3-next": Model(512, 10, 2048, 512),
-    "deepseek-v3": Model(256, 8, 7168, 2048, groups=8, top_groups=4, scale=2.5, **SIGMOID),
-    "deepseek-v4-flash": Model(
-        256, 6, 4096, 2048, "sqrt_softplus", selection_bias=True, scale=1.5, limit=10.0
+    "qwen3-next": Model(512, 10, 2048, 512, shared_intermediate=512, shared_gate=True),
+    "qwen3.5-35b-a3b": Model(256, 8, 2048, 512, shared_intermediate=512, shared_gate=True),
+    "deepseek-v3": Model(
+        256, 8, 7168, 2048, groups=8, top_groups=4, scale=2.5, shared_intermediate=2048, **DEEPSEEK
     ),
-    "kimi-k2": Model(384, 8, 7168, 2048, scale=2.827, **SIGMOID),
-    "glm-5": Model(256, 8, 6144, 2048, scale=2.5, **SIGMOID),
+    "deepseek-v4-flash": Model(
+        256,
+        6,
+        4096,
+        2048,
+        "sqrt_softplus",
+        selection_bias=True,
+        scale=1.5,
+        limit=10.0,
+        shared_intermediate=2048,
+    ),
+    "kimi-k2": Model(384, 8, 7168, 2048, scale=2.827, shared_intermediate=2048, **DEEPSEEK),
+    "glm-5": Model(256, 8, 6144, 2048, scale=2.5, shared_intermediate=2048, **DEEPSEEK),
     "gpt-oss-120b": Model(128, 4, 2880, 2880, **GPT_OSS),
-    "nemotron-3-nano": Model(128, 6, 2688, 1856, scale=2.5, **NEMOTRON),
+    "nemotron-3-nano": Model(128, 6, 2688, 1856, scale=2.5, shared_intermediate=3712, **NEMOTRON),
     "gemma-4-26b": Model(128, 8, 2816, 704, activation="gelu_tanh"),
-    "llama4-maverick": Model(128, 1, 5120, 8192, **LLAMA4),
+    "llama4-maverick": Model(128, 1, 5120, 8192, shared_intermediate=8192, **LLAMA4),
     "granite-3.1-1b-a400m": Model(32, 8, 1024, 512),
-    "kimi-k2.5": Model(384, 8, 7168, 2048, scale=2.827, **SIGMOID, quant="int4", group_size=32),
+    "kimi-k2.5": Model(
+        384, 8, 7168, 2048, scale=2.827, shared_intermediate=2048, **DEEPSEEK, quant="int4", group_size=32
+    ),
 }
 PRESETS |= {
     f"{name}-mxfp4": dataclasses.replace(PRESETS[name], quant="mxfp4")
@@ -139,6 +194,8 @@ def _check(model: Model) -> None:
             raise ValueError(f"{flag} needs quant")
     expect_choice("quant", model.quant, (None, *FORMATS))
     expect_choice("input_quant", model.input_quant, format_named(model.quant).input_quants)
+    expect_integer("shared_intermediate", model.shared_intermediate, 0)
+    model.make_shared("meta")
     model.make_router("meta")._options.check_experts(model.experts)
     model.make_experts("meta")
 
@@ -167,6 +224,12 @@ def _load(name: str | Path, overrides: dict[str, Any]) -> Model:
     return _from_config(path / "config.json" if path.is_dir() else path, overrides)
 
 
+def _largest_share(model: Model, tp: int) -> int:
+    """Returns the most of the intermediate size that one of so many ranks gets."""
+    form, w2 = format_named(model.quant), model.make_experts("meta")._weights().w2.stored
+    return max(sum(map(len, form.columns_of_rank(w2, rank, tp))) for rank in range(tp))
+
+
 def resolve(
     name: str | Path | None = None, *, tp: int = 1, ep: int = 1, dtype: str | None = None, **overrides: Any
 ) -> Model:
@@ -175,6 +238,8 @@ def resolve(
     if "quant" in overrides:  # what a config says about its own format no longer holds
         defaults = {name: getattr(Model, name) for name in (*_FORMAT_FLAGS, "input_quant")}
         overrides = defaults | overrides | ({"quant": None} if overrides["quant"] == "none" else {})
+    if "shared_intermediate" in overrides and not overrides.get("block"):
+        raise ValueError("shared_intermediate is the width of the shared expert, so it needs block")
     missing = [size for size in SIZES if size not in overrides]
     if name is not None or len(missing) == len(SIZES):
         model = _load(name or DEFAULT_PRESET, overrides)
@@ -186,8 +251,13 @@ def resolve(
     expect_choice("dtype", dtype or model.dtype, DTYPES)
     expect_integer("tp", tp, 1)
     expect_integer("ep", ep, 1)
-    form, w2 = format_named(model.quant), model.make_experts("meta")._weights().w2.stored
-    shares = [sum(map(len, form.columns_of_rank(w2, rank, tp))) for rank in range(tp)]
     if model.experts % ep:
         raise ValueError(f"ep={ep} must divide the {model.experts} experts")
-    return dataclasses.replace(model, intermediate=max(shares), ep=ep, dtype=DTYPES[dtype or model.dtype])
+    shared = _largest_share(model.shared_model, tp) if model.shared_model else 0
+    return dataclasses.replace(
+        model,
+        intermediate=_largest_share(model, tp),
+        shared_intermediate=shared,
+        ep=ep,
+        dtype=DTYPES[dtype or model.dtype],
+    )

@@ -41,6 +41,7 @@ def quantize_rows(x: Tensor, target: ActivationFormat, static: Tensor | None = N
 def as_multiplied(given: Tensor | Quantized, experts: Experts, static: Tensor | None) -> Tensor:
     """Returns the values that a GEMM sees, in at least fp32."""
     target = experts._options.format.input_format(experts.input_quant)
+    static = None if static is None else static.amax()
     wide = torch.promote_types(given.dtype, torch.float32)
     if isinstance(given, Quantized):
         codes, scales = given.codes, static if given.scales is None else given.scales

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
     "relu2": lambda z: z.relu().square(),
     "swiglu_oai": lambda z: z * torch.sigmoid(1.702 * z),
+    "swiglu_step": functional.silu,
+    "situ": lambda z: 4 * torch.tanh(z / 4) * torch.sigmoid(z),
 }
 
 
@@ -44,6 +47,15 @@ def _nan_last(merits: Tensor) -> Tensor:
 
 def _ranking(merits: Tensor) -> Tensor:
     return _nan_last(merits).argsort(dim=-1, descending=True, stable=True)
+
+
+def _logits(x: Tensor | Quantized, router: Router) -> Tensor:
+    if router.weight is None or isinstance(x, Quantized):
+        raise TypeError("logits is None, so the router needs a weight, and x must not be Quantized")
+    wide = _widen(x)
+    bias = None if router.weight_bias is None else router.weight_bias.to(wide.dtype)
+    logits = functional.linear(wide, router.weight.to(wide.dtype), bias)
+    return logits.to(router.weight.dtype).to(wide.dtype) if router.round_logits else logits
 
 
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -104,6 +116,10 @@ def activate(z: Tensor, experts: ExpertOptions) -> Tensor:
     gate, up = (z[:, ::2], z[:, 1::2]) if experts.layout == "interleaved" else z.chunk(2, -1)
     if experts.layout == "up_gate":
         gate, up = up, gate
+    if experts.activation == "situ":
+        return function(gate) * 25 * torch.tanh(up / 25)
+    if limit is not None and experts.activation == "swiglu_step":
+        return function(gate).clamp(max=limit) * up.clamp(-limit, limit)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return function(gate) * (up + 1 if experts.activation == "swiglu_oai" else up)
@@ -148,6 +164,34 @@ def grouped_gemm2(
     return _deliver(result if shared is None else result + shared, h.dtype, out)
 
 
+def _weighted_sum(
+    x: Tensor | Quantized, order: SortedRows, experts: Experts, shared: Tensor | None
+) -> Tensor:
+    quantizes_h = experts._options.format.quantizes_input(experts.input_quant)
+    h = grouped_gemm1(x if quantizes_h or isinstance(x, Quantized) else _widen(x), order, experts)
+    return grouped_gemm2(_widen(h), order, experts, shared=shared)
+
+
+def _shared_choices(
+    x: Tensor | Quantized, topk_ids: Tensor, experts: Experts, gate: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns ids and weights for a shared expert: it runs where the token's first choice does."""
+    first = topk_ids[:, :1].long()
+    ids = torch.zeros_like(first)
+    if (expert_map := experts._tensors.get("expert_map")) is not None:
+        ids = torch.where(expert_map[first * ((first >= 0) & (first < len(expert_map)))] >= 0, 0, -1)
+    if gate is None:
+        return ids, torch.ones_like(first, dtype=torch.float32)
+    if isinstance(x, Quantized):
+        raise TypeError("x is Quantized, but shared_gate multiplies it in 16 bits")
+    return ids, torch.sigmoid(_widen(x) @ gate.to(_widen(x).dtype).reshape(-1, 1))
+
+
+def _count_choices(expert_load: Tensor, topk_ids: Tensor, num_tokens: Tensor | None) -> None:
+    ids = topk_ids if num_tokens is None else topk_ids[: max(0, int(num_tokens))]
+    expert_load += ids[(ids >= 0) & (ids < len(expert_load))].bincount(minlength=len(expert_load))
+
+
 def fused_experts(
     x: Tensor | Quantized,
     topk_ids: Tensor,
@@ -157,25 +201,34 @@ def fused_experts(
     out: Tensor | None = None,
     shared: Tensor | None = None,
     num_tokens: Tensor | None = None,
+    shared_expert: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    expert_load: Tensor | None = None,
 ) -> Tensor:
+    if expert_load is not None:
+        _count_choices(expert_load, topk_ids, num_tokens)
+    if shared_expert is not None:
+        choices = _shared_choices(x, topk_ids, experts, shared_gate)
+        shared = _weighted_sum(
+            x, sort_by_expert(*choices, shared_expert, num_tokens=num_tokens), shared_expert, shared
+        )
     order = sort_by_expert(topk_ids, topk_weights, experts, num_tokens=num_tokens)
-    quantizes_h = experts._options.format.quantizes_input(experts.input_quant)
-    h = grouped_gemm1(x if quantizes_h or isinstance(x, Quantized) else _widen(x), order, experts)
-    return _deliver(grouped_gemm2(_widen(h), order, experts, shared=shared), x.dtype, out)
+    return _deliver(_weighted_sum(x, order, experts, shared), x.dtype, out)
 
 
 def fused_moe(
     x: Tensor | Quantized,
-    logits: Tensor,
+    logits: Tensor | None,
     experts: Experts,
     router: Router,
     *,
-    out: Tensor | None = None,
     out_ids: Tensor | None = None,
-    shared: Tensor | None = None,
-    num_tokens: Tensor | None = None,
+    out_weights: Tensor | None = None,
+    **keywords: Any,
 ) -> Tensor:
-    ids, weights = route(logits, router)
-    if out_ids is not None:
-        out_ids.copy_(ids)
-    return fused_experts(x, ids, weights, experts, out=out, shared=shared, num_tokens=num_tokens)
+    """Routes the tokens, and calls `fused_experts` with the other keywords."""
+    ids, weights = route(_logits(x, router) if logits is None else logits, router)
+    for report, values in [(out_ids, ids), (out_weights, weights)]:
+        if report is not None:
+            report.copy_(values)
+    return fused_experts(x, ids, weights, experts, **keywords)

@@ -117,6 +117,11 @@ def _load(spec: KernelSpec, binary: Binary) -> Any:
     function = checked(cu.cuModuleGetFunction(module, binary.symbol.encode()))
     attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cu.cuFuncSetAttribute(function, attribute, spec.smem_bytes))
+    if spec.keeps_most_smem:
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(
+            cu.cuFuncSetAttribute(function, attribute, cu.CUshared_carveout.CU_SHAREDMEM_CARVEOUT_MAX_SHARED)
+        )
 
     expected = [TENSOR_MAP_BYTES] * spec.tensor_maps + [struct.calcsize(c) for c in param_codes(spec.params)]
     answers = [cu.cuFuncGetParamInfo(function, i) for i in range(len(expected))]

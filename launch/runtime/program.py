@@ -27,7 +27,7 @@ def _configure(kernel: _Kernel) -> Any:
     pdl.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     pdl.value.programmaticStreamSerializationAllowed = int(kernel.pdl)
     config = cu.CUlaunchConfig()
-    config.gridDimZ = 1
+    config.gridDimY = config.gridDimZ = 1
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.spec.threads, 1, 1
     config.sharedMemBytes = kernel.spec.smem_bytes
     attributes = [pdl]
@@ -55,7 +55,7 @@ class _Arguments:
         self.launches = list(
             zip(self.configs, sequence.functions, map(ctypes.addressof, self._pointers), strict=True)
         )
-        self.grids: list[tuple[int, int]] = []
+        self.grids: list[int] = []
         self.stream = 0
 
 
@@ -83,7 +83,7 @@ class Program:
             device, tuple(_Kernel(one.spec, one.pdl, one.cluster) for one in launches)
         )
         self._frame = Frame(self._sequence.layout, launches, encode_tensor_map)
-        self._grids = [(launch.blocks, launch.teams) for launch in launches]
+        self._grids = [launch.blocks for launch in launches]
 
     def launch(self, addresses: Mapping[str, int]) -> None:
         # A green context is kept, since the default stream is a different one in each context.
@@ -101,8 +101,8 @@ class Program:
         arguments.buffer.raw = self._frame.packed(addresses)
         if arguments.grids is not self._grids:
             arguments.grids = self._grids
-            for config, (blocks, teams) in zip(arguments.configs, self._grids, strict=True):
-                config.gridDimX, config.gridDimY = blocks, teams
+            for config, blocks in zip(arguments.configs, self._grids, strict=True):
+                config.gridDimX = blocks
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         if arguments.stream != stream:
             arguments.stream = stream

@@ -1,51 +1,52 @@
 """Decides how the two decode kernels run."""
 
 import functools
+from dataclasses import replace
+from typing import NamedTuple
 
 from cute_kernels.specs.base import VECTOR, ceil_div
-from cute_kernels.specs.decode import LONG_ITEM_SLICES, SHORT_ITEM_SLICES, DecodeLayout, spare_bytes
+from cute_kernels.specs.decode import (
+    LONG_ITEM_SLICES,
+    SHORT_ITEM_SLICES,
+    TILE_CHANNELS,
+    DecodeLayout,
+    spare_bytes,
+)
 from cute_kernels.specs.matmul import SLICE
 from launch.problem.gpu import Gpu
 from launch.problem.layer import LayerProblem
 from launch.problem.weights import Matrix
-from launch.scheduling.schedule import Combine, DecodeSchedule
+from launch.scheduling.schedule import Combine, DecodeSchedule, ItemSchedule
 
-MOST_TEAMS = 6
+MOST_TEAMS = 16
+_MOST_LONG_ROUNDS = 2  # with more, short items are faster
+# How much longer blocks take to stream an expert if they take all tokens, by the bits of a weight.
+_GROUPED_SLOWDOWN = {16: 1.0, 8: 1.05, 4: 1.25}
 _TEAMS_LEAD_BYTES = 6e6  # that could be streamed in the time that grouping the choices takes
 
 
-def _takes_teams(gpu: Gpu, problem: LayerProblem) -> bool:
-    """Returns whether each token gets blocks of its own, which start sooner but share no weights.
+class _TeamWork(NamedTuple):
+    """What each block of a team does in one of the two kernels."""
 
-    Teams must fill the GPU exactly: an SM that one launch leaves free gets two blocks of the next.
-    """
-    shape, tokens = problem.shape, problem.tokens
-    if tokens == 1:
-        return True
-    if not 0 < tokens <= MOST_TEAMS or gpu.sms % tokens or problem.weights.expert_map or problem.num_tokens:
-        return False
-    experts_hit = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
-    return (problem.rows - experts_hit) * shape.expert_bytes < _TEAMS_LEAD_BYTES
+    matrix: Matrix
+    gather: bool
+    input_rows: int
+    units: int  # at most
 
+    def layout(self, items: ItemSchedule) -> DecodeLayout:
+        spec = replace(self.matrix.decode_spec("bfloat16"), gather=self.gather)
+        return DecodeLayout(**vars(spec), single_token=True, **items._asdict())
 
-@functools.lru_cache(maxsize=1024)
-def _team_window_rows(matrix: Matrix, slices: int) -> int:
-    layout = DecodeLayout(**vars(matrix.decode_spec("bfloat16")), single_token=True, slices=slices)
-    return layout.window(matrix.row_words).rows
+    @property
+    def row_slices(self) -> int:
+        return ceil_div(self.matrix.row_words, SLICE)
 
+    def rounds(self, items: ItemSchedule) -> int:
+        return ceil_div(self.units * ceil_div(self.row_slices, items.slices), self.layout(items).warps)
 
-def _team_item_slices(matrix: Matrix, input_rows: int) -> int:
-    """Returns the length of a team's items: long, if that leaves one window room for all of its input."""
-    return (
-        LONG_ITEM_SLICES if _team_window_rows(matrix, LONG_ITEM_SLICES) >= input_rows else SHORT_ITEM_SLICES
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _refills(matrix: Matrix, input_rows: int) -> bool:
-    """Returns whether a team's warps take long enough over one slice to load another meanwhile."""
-    is_slow = matrix.decode_spec("bfloat16").weights.by_group and matrix.row_words > SLICE
-    return is_slow and _team_window_rows(matrix, SHORT_ITEM_SLICES) >= input_rows
+    def padded_slices(self, items: ItemSchedule) -> int:
+        """Returns the slices that the busiest warp goes through."""
+        return self.rounds(items) * items.slices
 
 
 def row_pitch_in_block(hidden: int, blocks: int) -> int:
@@ -53,17 +54,72 @@ def row_pitch_in_block(hidden: int, blocks: int) -> int:
     return 2 * VECTOR * ceil_div(hidden // VECTOR, blocks)
 
 
+def _team_work(problem: LayerProblem, blocks: int) -> tuple[_TeamWork, _TeamWork]:
+    w13, w2, slots = problem.weights.w13, problem.weights.w2, problem.shape.slots
+    column_tiles = ceil_div(row_pitch_in_block(w2.rows, blocks) // 2, TILE_CHANNELS)
+    return (
+        _TeamWork(w13, True, 1, ceil_div(slots * ceil_div(w13.rows, TILE_CHANNELS), blocks)),
+        _TeamWork(w2, False, slots, slots * column_tiles),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _fits(work: _TeamWork, items: ItemSchedule) -> bool:
+    """Returns whether a block has room. Short items that are not refilled take any number of windows."""
+    return items == ItemSchedule() or work.layout(items).holds(
+        work.matrix.row_words, work.input_rows, work.units
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _fastest_items(work: _TeamWork) -> ItemSchedule:
+    # A 4-bit slice takes long enough to load another meanwhile, if a row has more than an item's.
+    if work.matrix.decode_spec("bfloat16").weights.bits == 4 and work.row_slices > LONG_ITEM_SLICES:
+        refilling = (ItemSchedule(slices, refills=True) for slices in (LONG_ITEM_SLICES, SHORT_ITEM_SLICES))
+        if fitting := [items for items in refilling if _fits(work, items)]:
+            return min(fitting, key=work.padded_slices)
+    short, long = ItemSchedule(SHORT_ITEM_SLICES), ItemSchedule(LONG_ITEM_SLICES)
+    saves_a_round = work.rounds(long) < work.rounds(short) and work.rounds(long) <= _MOST_LONG_ROUNDS
+    # GEMM2 loads its first items while h is finished, so longer ones are a gain unless they add padding.
+    loads_more_early = not work.gather and work.padded_slices(long) <= work.padded_slices(short)
+    return long if (saves_a_round or loads_more_early) and _fits(work, long) else short
+
+
+def _prefers_teams(gpu: Gpu, problem: LayerProblem) -> bool:
+    """Returns whether each token should get blocks of its own, which start sooner but share no weights."""
+    shape, tokens = problem.shape, problem.tokens
+    if tokens == 1:
+        return True
+    if not 0 < tokens <= min(MOST_TEAMS, gpu.sms) or problem.weights.expert_map or problem.num_tokens:
+        return False
+    experts_hit = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** tokens)
+    experts_hit += 1 if shape.shared_expert else 0
+    extra_reads = problem.rows - _GROUPED_SLOWDOWN[shape.operands.weights.bits] * experts_hit
+    return extra_reads * shape.expert_bytes < _TEAMS_LEAD_BYTES
+
+
+def _team_items(gpu: Gpu, problem: LayerProblem) -> list[ItemSchedule] | None:
+    """Returns the items of each kernel, or None if the tokens are not to have teams.
+
+    They are those of a lone token, so that a token in any team gets the same bits.
+    """
+    if not _prefers_teams(gpu, problem):
+        return None
+    items = list(map(_fastest_items, _team_work(problem, gpu.sms)))
+    return items if all(map(_fits, _team_work(problem, gpu.sms // problem.tokens), items)) else None
+
+
 def select_decode(gpu: Gpu, problem: LayerProblem, combine: Combine) -> DecodeSchedule:
-    w13, w2, top_k = problem.weights.w13, problem.weights.w2, problem.shape.top_k
-    teams = problem.tokens if _takes_teams(gpu, problem) else 0
-    team_rows = top_k if teams else problem.rows
+    items, w2 = _team_items(gpu, problem), problem.weights.w2
+    teams = problem.tokens if items else 0
+    team_rows = problem.shape.slots if teams else problem.rows
     row_bytes = team_rows * row_pitch_in_block(w2.rows, gpu.sms // max(1, teams))
+    gemm1, gemm2 = items or (ItemSchedule(), ItemSchedule())
     return DecodeSchedule(
+        routes=problem.may_route_late,
         teams=teams,
-        gemm1_slices=_team_item_slices(w13, 1) if teams else SHORT_ITEM_SLICES,
-        gemm2_slices=_team_item_slices(w2, top_k) if teams else SHORT_ITEM_SLICES,
-        gemm1_refills=teams > 0 and _refills(w13, 1),
-        gemm2_refills=teams > 0 and _refills(w2, top_k),
+        gemm1=gemm1,
+        gemm2=gemm2,
         # A block sees too few of h's columns to find a scale.
         converts_h=w2.input_format is not None and not w2.input_format.has_dynamic_scales,
         rows_in_smem=combine is Combine.IN_BLOCK and row_bytes <= spare_bytes(single_token=teams > 0),

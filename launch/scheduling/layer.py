@@ -8,24 +8,25 @@ from launch.problem.steps import GemmProblem
 from launch.problem.tactic import GROUP, Tactic
 from launch.scheduling import slabs
 from launch.scheduling.decode import select_decode
+from launch.scheduling.linear import select_linear
 from launch.scheduling.schedule import BatchSchedule, Combine, CombineSchedule, Schedule, StepSchedule
 from launch.scheduling.tiled import select_gemm1, select_gemm2, select_tiled
 
 
 def _in_fixed_order(shape: LayerShape, tokens: int, has_shared: bool) -> CombineSchedule:
-    if shape.top_k == 1 and not has_shared:
+    if shape.slots == 1 and not has_shared:
         return CombineSchedule(Combine.SCATTER, shape.hidden)
     return CombineSchedule(Combine.REDUCE, slabs.stored_slab_columns(shape, tokens))
 
 
 def _select_combine(gpu: Gpu, problem: LayerProblem, decodes: bool, strategy: str | None) -> CombineSchedule:
     shape, tokens = problem.shape, problem.tokens
-    fixed = _in_fixed_order(shape, tokens, problem.shared is not None)
+    fixed = _in_fixed_order(shape, tokens, bool(problem.shared or problem.shared_apart))
     if problem.finalize and strategy != GROUP and fixed.slab_columns == shape.hidden:
         return CombineSchedule(Combine.NONE, shape.hidden)  # the allreduce kernel sums them
     if decodes:
         return CombineSchedule(Combine.IN_BLOCK, shape.hidden)
-    may_be_atomic = not problem.constraints.deterministic and problem.finalize is None and shape.top_k > 1
+    may_be_atomic = not problem.constraints.deterministic and problem.finalize is None and shape.slots > 1
     if may_be_atomic and (columns := slabs.atomic_slab_columns(gpu, shape, tokens)):
         return CombineSchedule(Combine.ATOMIC, columns)
     return fixed
@@ -34,9 +35,12 @@ def _select_combine(gpu: Gpu, problem: LayerProblem, decodes: bool, strategy: st
 def select_layer(gpu: Gpu, problem: LayerProblem, tactic: Tactic, strategy: str | None = None) -> Schedule:
     decodes = tactic.decode and problem.shape.can_decode(problem.tokens)
     combine = _select_combine(gpu, problem, decodes, strategy)
-    if decodes:
-        return Schedule(select_decode(gpu, problem, combine.method), combine, strategy)
-    return Schedule(select_tiled(gpu, problem, tactic, combine), combine, strategy)
+    experts = (
+        select_decode(gpu, problem, combine.method)
+        if decodes
+        else select_tiled(gpu, problem, tactic, combine)
+    )
+    return Schedule(experts, combine, strategy, select_linear(gpu, problem, decodes))
 
 
 def select_batches(gpu: Gpu, problem: BatchProblem, tactic: Tactic) -> BatchSchedule:

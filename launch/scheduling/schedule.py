@@ -1,10 +1,12 @@
 """The decisions of a call. Calls with the same schedule launch the same kernels, whatever their size."""
 
 from enum import Enum
+from textwrap import indent
 from typing import NamedTuple
 
 from cute_kernels.specs.decode import SHORT_ITEM_SLICES
 from cute_kernels.specs.formats import SCALE_BLOCK
+from cute_kernels.specs.linear import LinearTile
 from cute_kernels.specs.tile import Tile
 
 LONGEST_FETCH = 256  # bytes that L2 can be told to read from memory at once
@@ -77,21 +79,30 @@ class TiledSchedule(NamedTuple):
     gemm1: GemmSchedule
     gemm2: GemmSchedule
 
+    @property
+    def routes(self) -> bool:
+        return self.sort.routes
+
     def __str__(self) -> str:
         source = "x is quantised into sorted rows" if self.presorts_input else "gathers x"
         return f"path: tiled\nsort: {self.sort}\nGEMM1: {self.gemm1}; {source}\nGEMM2: {self.gemm2}"
 
 
-def _items(slices: int, refills: bool) -> str:
-    return f"items of {slices} slices" + (", refilled one by one" if refills else "")
+class ItemSchedule(NamedTuple):
+    """How the warps of a decode kernel take their weights."""
+
+    slices: int = SHORT_ITEM_SLICES  # in an item
+    refills: bool = False  # each slice is replaced as soon as it is in registers
+
+    def __str__(self) -> str:
+        return f"items of {self.slices} slices" + (", refilled one by one" if self.refills else "")
 
 
 class DecodeSchedule(NamedTuple):
+    routes: bool  # they make the choices too. Otherwise logits take a launch of their own.
     teams: int  # of blocks, each with one token, or 0 if all blocks take all tokens
-    gemm1_slices: int = SHORT_ITEM_SLICES  # in an item
-    gemm2_slices: int = SHORT_ITEM_SLICES
-    gemm1_refills: bool = False  # each slice of an item is loaded anew as soon as it has been multiplied
-    gemm2_refills: bool = False
+    gemm1: ItemSchedule = ItemSchedule()
+    gemm2: ItemSchedule = ItemSchedule()
     converts_h: bool = False  # GEMM1 interleaves h, or quantises it by a static scale
     rows_in_smem: bool = False  # GEMM2 keeps its rows there until it sums them
 
@@ -101,13 +112,23 @@ class DecodeSchedule(NamedTuple):
             if self.teams
             else "all blocks take all tokens"
         )
-        first = _items(self.gemm1_slices, self.gemm1_refills) + (
-            ", converts its output" if self.converts_h else ""
-        )
-        second = _items(self.gemm2_slices, self.gemm2_refills) + (
-            ", rows stay in shared memory" if self.rows_in_smem else ""
-        )
+        first = str(self.gemm1) + (", converts its output" if self.converts_h else "")
+        second = str(self.gemm2) + (", rows stay in shared memory" if self.rows_in_smem else "")
         return f"path: decode, {blocks}\nGEMM1: {first}\nGEMM2: {second}"
+
+
+class LinearSchedule(NamedTuple):
+    """How x is multiplied by a router's weights, and by a shared expert's gate."""
+
+    router: GemmSchedule | LinearTile | None = None  # by the grouped GEMM, or by the kernel for few tokens
+    gate: LinearTile | None = None  # of a launch of its own. Otherwise a gate is one more row.
+    precedes_decode: bool = False
+
+    def __str__(self) -> str:
+        gate = self.gate and f"a launch of its own, with {self.gate}"
+        return "".join(
+            f"{name}: {how}\n" for name, how in [("logits", self.router), ("shared gate", gate)] if how
+        )
 
 
 class Schedule(NamedTuple):
@@ -116,10 +137,17 @@ class Schedule(NamedTuple):
     experts: TiledSchedule | DecodeSchedule
     combine: CombineSchedule
     strategy: str | None = None  # of the sum over ranks
+    linear: LinearSchedule = LinearSchedule()
+    shared_layer: "Schedule | None" = None  # of a shared expert that has launches of its own
 
     def __str__(self) -> str:
         ranks = f"\nsum over ranks: {self.strategy}" if self.strategy else ""
-        return f"{self.experts}\nrows: {self.combine}{ranks}"
+        shared = (
+            f"shared expert, in launches of its own:\n{indent(str(self.shared_layer), '  ')}\n"
+            if self.shared_layer
+            else ""
+        )
+        return f"{self.linear}{shared}{self.experts}\nrows: {self.combine}{ranks}"
 
 
 class BatchSchedule(NamedTuple):

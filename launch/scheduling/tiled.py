@@ -6,7 +6,6 @@ from cute_kernels.specs.routing import SortSpec
 from cute_kernels.specs.tile import Tile
 from launch.problem.gpu import Gpu
 from launch.problem.layer import LayerProblem
-from launch.problem.routing import Logits, Routing
 from launch.problem.shape import LayerShape
 from launch.problem.tactic import Tactic
 from launch.problem.weights import Matrix
@@ -30,9 +29,9 @@ _MOST_COPIES = 2  # of a token's codes, whose addresses a thread has registers f
 _RAGGED_SCALE_SPAN = 32  # the channels of 16 gate and 16 up rows, which never straddle a block
 
 
-def select_sort(routing: Routing, tokens: int) -> SortSchedule:
-    routes = isinstance(routing, Logits) and tokens <= SortSpec.warps  # a warp routes one token
-    return SortSchedule(routes, counts_first=tokens * routing.top_k > ONE_LAUNCH_ROWS)
+def select_sort(tokens: int, slots: int, may_route: bool = False) -> SortSchedule:
+    routes = may_route and tokens <= SortSpec.warps  # a warp routes one token
+    return SortSchedule(routes, counts_first=tokens * slots > ONE_LAUNCH_ROWS)
 
 
 def _raster_tiles(gpu: Gpu, matrix: Matrix, tile: Tile, shape: LayerShape) -> int:
@@ -93,9 +92,9 @@ def select_gemm2(
 def select_tiled(gpu: Gpu, problem: LayerProblem, tactic: Tactic, combine: CombineSchedule) -> TiledSchedule:
     shape, w13, w2 = problem.shape, problem.weights.w13, problem.weights.w2
     quantizes_x = w13.input_format is not None and not problem.x.is_quantized
-    is_wide = w13.rows >= _WIDE_EXPERT_ROWS and shape.top_k <= _MOST_COPIES
+    is_wide = w13.rows >= _WIDE_EXPERT_ROWS and shape.slots <= _MOST_COPIES
     return TiledSchedule(
-        sort=select_sort(problem.routing, problem.tokens),
+        sort=select_sort(problem.tokens, shape.slots, problem.may_route_late),
         presorts_input=quantizes_x and is_wide and tactic.gemm1.schedule == "tokenwise",
         gemm1=select_gemm1(gpu, shape, w13, tactic.gemm1, w2),
         gemm2=select_gemm2(gpu, shape, w2, tactic.gemm2, problem.rows, combine),

@@ -3,12 +3,15 @@
 import functools
 from dataclasses import replace
 
+from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from cute_kernels.specs.routing import MAX_EXPERTS
 from cute_kernels.specs.tile import Tile
 from launch.problem.gpu import Gpu
 from launch.problem.shape import OperandFormats
+
+HALF_OPERANDS = OperandFormats(WeightFormat("bfloat16"), ActivationFormat("bfloat16"))  # fp16 runs alike
 
 
 def default_mainloop(gpu: Gpu) -> str:

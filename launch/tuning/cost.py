@@ -61,6 +61,8 @@ def _expert_loads(shape: LayerShape, tokens: int) -> Iterator[tuple[int, float]]
         mean, spread = tokens * chance / hit, hit * math.sqrt(tokens * chance * (1 - chance))
         for rows in (mean - spread, mean + spread):
             yield max(1, round(rows)), hit * shape.local_experts / classes / 2
+    if shape.shared_expert:
+        yield max(1, tokens * shape.local_experts // shape.experts), 1.0
 
 
 def _stage_cycles(spec: GemmSpec, width: float, c: Constants) -> tuple[float, float]:
@@ -149,7 +151,7 @@ def rank_tiles(
 
     def misfit(tile: Tile) -> bool:
         """Returns whether a tile is so narrow or so wide for the load that the estimate does not hold."""
-        widest = max(16, 3 * mean) if shape.operands.weights.by_group else max(32, 12 * mean)
+        widest = max(16, 3 * mean) if shape.operands.weights.bits == 4 else max(32, 12 * mean)
         return not min(80, mean / 1.5) <= tile.tokens <= widest
 
     def rank(channels: int, depth: int, gather: bool) -> list[Tile]:

@@ -44,8 +44,16 @@ def _modelled(gpu: Gpu, shape: LayerShape, bucket: int) -> Tactic:
     return Tactic(gemm1=gemm1[0], gemm2=gemm2[0], decode=cost.prefers_decode(shape, bucket))
 
 
+def _measured(gpu: Gpu, shape: LayerShape) -> dict[int, tuple[tables.Entry, Path]]:
+    """Returns a layer's buckets. If it has none with its shared expert, those without it serve."""
+    found = _tables()
+    return found.get(tables.Key(gpu, shape)) or found.get(
+        tables.Key(gpu, shape._replace(shared_expert=False)), {}
+    )
+
+
 def _fastest(gpu: Gpu, shape: LayerShape, tokens: int) -> Choice:
-    buckets = _tables().get(tables.Key(gpu, shape), {})
+    buckets = _measured(gpu, shape)
     if bucket := nearby_bucket(tokens, buckets):
         entry, path = buckets[bucket]
         return Choice(entry.tactic, bucket, path, f"the fastest measured at {bucket} tokens, in {path}")
@@ -65,7 +73,7 @@ def _invariant_tile(gpu: Gpu, shape: LayerShape, choice: Choice, gemm: str) -> T
         return resolve_tile(gpu, getattr(tactic, gemm), shape.operands).mainloop
 
     wanted = mainloop_of(_fastest(gpu, shape, MAX_ROWS).tactic)
-    measured = _tables().get(tables.Key(gpu, shape), {})
+    measured = _measured(gpu, shape)
     by_distance = sorted(measured, key=lambda bucket: max(bucket / choice.bucket, choice.bucket / bucket))
     tactics = [
         choice.tactic,
@@ -108,7 +116,7 @@ def tactic_for(gpu: Gpu, shape: LayerShape, tokens: int, constraints: Constraint
 
 def boundaries(gpu: Gpu, shape: LayerShape) -> set[int]:
     """Returns every token count after which `choose` may give another tactic."""
-    return {*BUCKETS, *reach_ends(_tables().get(tables.Key(gpu, shape), {}))}
+    return {*BUCKETS, *reach_ends(_measured(gpu, shape))}
 
 
 def measured_strategies(gpu: Gpu, shape: AllreduceShape) -> dict[int, str]:

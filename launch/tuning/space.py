@@ -104,14 +104,15 @@ TCGEN05_TILES = (
 def tiles_for(shape: LayerShape, mainloop: str) -> tuple[Tile, ...]:
     """Returns the candidates of "wgmma" or "mma". They leave their mainloop unnamed."""
     operands = shape.operands
-    if operands.weights.by_group:
+    promotes = operands.input.element == "e4m3" or operands.input.by_block
+    if operands.weights.bits == 4:
         return PORTABLE_FOUR_BIT_TILES if mainloop == "mma" else FOUR_BIT_TILES
     if mainloop == "mma":
-        is_widened = operands.input.element == "e4m3" or operands.converts_weights
+        is_widened = promotes or operands.converts_weights
         return PORTABLE_FP8_TILES if is_widened else PORTABLE_TILES
     if operands.converts_weights:
         return WEIGHT_ONLY_BLOCK_TILES if operands.weights.by_block else WEIGHT_ONLY_TILES
-    return FP8_TILES if operands.input.element == "e4m3" else TILES
+    return FP8_TILES if promotes else TILES
 
 
 def default_tiles(gpu: Gpu, shape: LayerShape) -> tuple[Tile, ...]:

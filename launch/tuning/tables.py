@@ -195,9 +195,8 @@ def path_for(key: Key, location: Path) -> Path:
     experts = (
         layer.experts if layer.local_experts == layer.experts else f"{layer.local_experts}of{layer.experts}"
     )
-    return (
-        location / f"{gpu}_{layer.dtype}_e{experts}_k{layer.top_k}_h{layer.hidden}_i{layer.intermediate}.json"
-    )
+    slots = f"{layer.top_k}+1" if layer.shared_expert else layer.top_k
+    return location / f"{gpu}_{layer.dtype}_e{experts}_k{slots}_h{layer.hidden}_i{layer.intermediate}.json"
 
 
 def save(key: Key, buckets: Mapping[int, Entry], location: Path) -> Path:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cute_kernels.specs.matmul import OAI_ALPHA
 from launch.arguments.checks import expect_integer
-from launch.weights.families import OAI_ALPHA, UNKNOWN, Config, Family, Fields, family_of
+from launch.weights.families import UNKNOWN, Config, Family, Fields, family_of
 from launch.weights.schemes import Scheme
 
 SIZES = ("experts", "top_k", "hidden", "intermediate")

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 Fields = dict[str, Any]  # of a `Model`
 Config = Mapping[str, Any]
 
-OAI_ALPHA = 1.702  # the factor inside the sigmoid of "swiglu_oai"
 SIGMOID: Fields = {"scoring": "sigmoid", "selection_bias": True}
-GPT_OSS: Fields = {"activation": "swiglu_oai", "layout": "interleaved", "bias": True}
+DEEPSEEK: Fields = {**SIGMOID, "round_logits": False}
+GPT_OSS: Fields = {
+    "activation": "swiglu_oai",
+    "layout": "interleaved",
+    "bias": True,
+    "router_weight_bias": True,
+}
 LLAMA4: Fields = {"scoring": "sigmoid", "renormalize": False, "weight_on_input": True}
-NEMOTRON: Fields = {"activation": "relu2", "gated": False, **SIGMOID}
+NEMOTRON: Fields = {"activation": "relu2", "gated": False, **DEEPSEEK}
 
 _GROUPS = ("groups", "top_groups")
 _GROUPED = ("renormalize", "scale", *_GROUPS)

@@ -57,7 +57,8 @@ def quantize_experts(
 
     Args:
         experts: In bf16 or fp16.
-        quant: "fp8_block", "fp8_tensor", "fp8_channel", "int8_channel", "mxfp4", "nvfp4" or "int4".
+        quant: "fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", "int8_block", "int8_channel", "mxfp4",
+            "nvfp4" or "int4".
         ue8m0: Round block scales up to powers of two, and store only their exponents.
         x_scale, h_scale: Static scales, as in `Experts`.
         h_smooth: As in `Experts`. `w2` is divided by it, so the layer's function stays the same.

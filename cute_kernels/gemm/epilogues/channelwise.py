@@ -166,7 +166,7 @@ class ChannelwiseEpilogue(Invariant):
         wanted: Boolean,
     ) -> None:
         values = widen(self.spec.out_dtype, [select(wanted, word, 0) for word in words])
-        scale = operands.static_scale if output.scope == "static" else block_scale(values)
+        scale = operands.static_scale if output.scope == "static" else block_scale(output.element, values)
         memory.store_words(
             self.ctx.output_address(row, column), quantize_vector(output, values, scale), wanted
         )

@@ -16,7 +16,7 @@ from cute_kernels.gemm.epilogues import rows
 from cute_kernels.matmul.context import WorkTile
 from cute_kernels.matmul.scales import load_static_output_scale
 from cute_kernels.matmul.terms import Terms, load_channel_terms, load_token_terms, output_value
-from cute_kernels.numerics.quantize import dynamic_scale, e4m3_pairs
+from cute_kernels.numerics.quantize import code_pairs, dynamic_scale
 from cute_kernels.numerics.vectors import max_or_nan, packed_amax, widen
 from cute_kernels.primitives import memory, tma
 from cute_kernels.primitives.invariant import Invariant
@@ -40,7 +40,8 @@ class Operands(NamedTuple):
 class TokenwiseEpilogue(Invariant):
     def __init__(self, ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> None:
         spec = self.spec = ctx.spec
-        self.ctx, self.out, self.warpgroup, self.thread, self.lane = ctx, out, warpgroup, thread, thread & 31
+        self.ctx, self.out, self.warpgroup, self.thread = ctx, out, warpgroup, thread
+        self.lane = cute.arch.lane_idx()
         self.first_row = (warp_index() - 4) * PANEL_ROWS
         self.staged_panels = spec.epilogue_sizes.panels
         self.staging = ctx.smem + spec.smem.staging + (warp_index() - 4) * (self.staged_panels * PANEL_BYTES)
@@ -134,12 +135,15 @@ class TokenwiseEpilogue(Invariant):
         row, scale = self._own_row(token), operands.static_scale
         if output.scope == "block":
             peak = reduce_float(max_or_nan, packed_amax(self.spec.out_dtype, words), lanes=4)
-            scale, column = dynamic_scale("e4m3", peak), work.first_column + panel * self.panel_columns
+            scale, column = (
+                dynamic_scale(output.element, peak),
+                work.first_column + panel * self.panel_columns,
+            )
             wanted = (
                 (self.first_row + row < work.rows) & (column < self.ctx.params.columns) & (self.lane & 3 == 0)
             )
             rows.store_block_scale(self.ctx, work.first_row + self.first_row + row, column, scale, wanted)
-        for octet, pair in enumerate(e4m3_pairs(output, widen(self.spec.out_dtype, words), scale)):
+        for octet, pair in enumerate(code_pairs(output, widen(self.spec.out_dtype, words), scale)):
             within = VECTOR * (octet % 2) + 2 * (self.lane & 3)
             memory.store_smem_half(self._staged(panel, row, octet // 2) + within, pair)
 

@@ -57,7 +57,9 @@ class _Mainloop(Invariant):
         """Adds the product with the strip of B that starts at row `first`."""
         scaled, width = self.spec.weights.by_block, self.orientation.b_rows
         places = {m: [(m * width + first) // 2 + i for i in range(4 * self.octets)] for m in a}
-        partial_accs = {m: [Float32(0.0) if scaled else acc[place] for place in places[m]] for m in a}
+        partial_accs = {
+            m: [self.ctx.product_dtype(0) if scaled else acc[place] for place in places[m]] for m in a
+        }
         octets = [self._load_b(b_slice, first + _OCTET * octet) for octet in range(self.octets)]
         for k, b in enumerate(zip(*octets, strict=True)):
             for (m, partial), octet in itertools.product(partial_accs.items(), range(self.octets)):
@@ -67,7 +69,7 @@ class _Mainloop(Invariant):
         factors = self.orientation.factors(stage, index, self.warpgroup, [*a], strip) if scaled else []
         for n, (m, partial) in enumerate(partial_accs.items()):
             for i, place in enumerate(places[m]):
-                acc[place] = fma(partial[i], factors[n][i], acc[place]) if scaled else partial[i]
+                acc[place] = fma(Float32(partial[i]), factors[n][i], acc[place]) if scaled else partial[i]
 
     def _load_strips(
         self, a_slice: Int32, stage: Int32, step: Int32, index: int, a_tiles: range
@@ -93,7 +95,7 @@ class _Mainloop(Invariant):
         b_rows, a_tiles = self.orientation.live_b_rows(tokens), self.orientation.a_tiles
         # Half an SM lacks the registers for two strips of quantised weights, widened or beside their scales.
         # So does a whole one, for whole slices of 4-bit weights.
-        is_long = self.spec.weights.by_group and self.spec.slice_bytes == SLICE_BYTES
+        is_long = self.spec.weights.bits == 4 and self.spec.slice_bytes == SLICE_BYTES
         together = 1 if is_long or (self.spec.weights.scales and self.spec.blocks_per_sm > 1) else a_tiles
         for index, first in itertools.product(range(self.spec.slices), range(0, a_tiles, together)):
             self._add_slice(acc, b_rows, stage, step, index, range(first, first + together))

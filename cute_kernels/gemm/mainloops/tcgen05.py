@@ -6,7 +6,7 @@ tile's product or, with block scales, one slice's, which the consumers scale and
 """
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.orientations import Channelwise
@@ -140,10 +140,10 @@ def _fetch_tokens(
     addresses = [first + tcgen05.place(16 * ctx.strip(warp, mma), tokens.start) for mma in mmas]
     scaled = ctx.spec.promotes
     factors = Channelwise(ctx).factors(stage, index, warpgroup, mmas, tokens) if scaled else []
-    for mma, values in enumerate(tmem.load(addresses, len(tokens), acc.element_type)):
+    for mma, values in enumerate(tmem.load(addresses, len(tokens), ctx.product_dtype)):
         for i, value in enumerate(values):
             place = tokens.start // 2 + i, mma
-            acc[place] = fma(value, factors[mma][i], acc[place]) if scaled else value
+            acc[place] = fma(Float32(value), factors[mma][i], acc[place]) if scaled else value
 
 
 @cute.jit

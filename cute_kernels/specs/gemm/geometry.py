@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.gemm.traits import CHANNELWISE, MAINLOOPS, TOKENWISE, Mainloop, Orientation
+from cute_kernels.specs.linear import LogitsFormat
 from cute_kernels.specs.matmul import SLICE, MatmulSpec
 from cute_kernels.specs.tile import MMA_ROWS, TOKEN_STEP, Tile
 
@@ -24,6 +25,8 @@ class TiledMatmul(MatmulSpec):
     early_weights: bool = False
     # A tokenwise tile's output leaves by TMA while the next is multiplied. That costs a stage.
     tma_store: bool = False
+    # All rows belong to one expert, a router's linear layer, and a channelwise tile stores them in fp32.
+    logits: LogitsFormat | None = None
     scale_span: int = SCALE_BLOCK  # of a tokenwise tile's channels, so many have one scale for each half
 
     @property
@@ -57,7 +60,7 @@ class TiledMatmul(MatmulSpec):
         if self.orientation.tokens_are_m:
             return (self.tile.channels // self.mmas,)
         # Decoding 4-bit weights waits for the WGMMAs, so even the narrowest's time counts.
-        narrowest = [TOKEN_STEP // 2] if self.weights.by_group else []
+        narrowest = [TOKEN_STEP // 2] if self.weights.bits == 4 else []
         return (*narrowest, *range(TOKEN_STEP, self.tile.tokens + 1, TOKEN_STEP))
 
     @property

@@ -29,11 +29,15 @@ class GemmParams(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GemmSpec(TiledMatmul):
-    """Multiplies rows that are grouped by expert. Its tensor maps are the weights', input's and output's."""
+    """Multiplies rows that are grouped by expert.
+
+    Its tensor maps are those of the weights, the input, the output and the shared expert's weights.
+    """
 
     entry: ClassVar[str] = "cute_kernels.gemm.kernel:grouped_gemm"
     params: ClassVar[type] = GemmParams
-    tensor_maps: ClassVar[int] = 3
+    tensor_maps: ClassVar[int] = 4
+    keeps_most_smem = False  # its own blocks take all of it
 
     @cached_property
     def warps(self) -> WarpRoles:
@@ -74,7 +78,13 @@ class GemmSpec(TiledMatmul):
             writes.append(matmul.out_scales)
         if not self.early_weights:
             return Accesses(writes, releases_after_wait=True)
-        weights = [maps[0], matmul.weight_scales.base, matmul.zero_points.base]
+        weights = [
+            maps[0],
+            maps[3],
+            matmul.weight_scales.base,
+            matmul.zero_points.base,
+            *matmul.shared_expert,
+        ]
         return Accesses(writes, [matmul.order.offsets, scheduler.counter, *weights])
 
     def refusal(self, arch: str) -> str | None:
@@ -88,9 +98,9 @@ class GemmSpec(TiledMatmul):
             return f"{name} cannot convert the weights, as 4-bit and weight-only experts need"
         if self.converts_weights and self.orientation.tokens_are_m:
             return "a tokenwise tile cannot convert the weights, as 4-bit and weight-only experts need"
-        if self.tile.depth < SLICE and not self.weights.by_group:
+        if self.tile.depth < SLICE and self.weights.bits != 4:
             return f"depth={self.tile.depth} is only for 4-bit weights"
-        if self.blocks_per_sm > 1 and self.warps.consumers > 1 and not self.weights.by_group:
+        if self.blocks_per_sm > 1 and self.warps.consumers > 1 and self.weights.bits != 4:
             return "two cooperative blocks on an SM are only for 4-bit weights"
         if self.promotes and not self.fits_partial_accs(1, self.tile.tokens):
             return "it leaves no registers for the partial accumulators that FP8 needs"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from cute_kernels.specs.matmul import OAI_ALPHA, SITU_GATE_BOUND, SITU_UP_BOUND
 from launch.problem.weights import ExpertOptions
-from launch.weights.families import OAI_ALPHA
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu2")
 _MODIFIERS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
@@ -20,9 +20,18 @@ def activation_of(config: Any) -> ExpertOptions:
     if config.activation == "silu" and config.is_gated:
         if given.keys() == {"swiglu_limit"}:
             return options._replace(limit=config.swiglu_limit)
+        if given.keys() == {"gemm1_clamp_limit"}:
+            return options._replace(activation="swiglu_step", limit=config.gemm1_clamp_limit)
         is_oai = config.gemm1_alpha == OAI_ALPHA and config.gemm1_beta in (None, 1.0)
         if is_oai and config.gemm1_clamp_limit is not None:
             layout = "interleaved" if config.gate_up_interleaved else "gate_up"
             return options._replace(activation="swiglu_oai", layout=layout, limit=config.gemm1_clamp_limit)
+    situ_bounds = {"gemm1_alpha": SITU_GATE_BOUND, "gemm1_clamp_limit": SITU_UP_BOUND}
+    if (
+        config.activation == "situ"
+        and config.is_gated
+        and {"gemm1_alpha": SITU_GATE_BOUND} | given == situ_bounds
+    ):
+        return options
     modifiers = "".join(f", {name}={value}" for name, value in given.items())
     raise ValueError(f"the kernels lack activation={config.activation!r}{modifiers}")

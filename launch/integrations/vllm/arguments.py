@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_kernels.specs.matmul import OAI_ALPHA, SITU_GATE_BOUND, SITU_UP_BOUND
 from launch.arguments.checks import expect_choice
 from launch.formats.recognize import recognize
-from launch.problem.weights import ExpertOptions
-from launch.weights.families import OAI_ALPHA
+from launch.problem.weights import DEFAULT_LIMITS, ExpertOptions
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu2")
 _ACTIVATIONS: dict[str, ExpertOptions] = {
@@ -17,6 +17,8 @@ _ACTIVATIONS: dict[str, ExpertOptions] = {
     "gelu_pytorch_tanh": ExpertOptions("gelu_tanh", True),
     "swigluoai": ExpertOptions("swiglu_oai", True, "interleaved", 7.0),
     "swigluoai_uninterleave": ExpertOptions("swiglu_oai", True),
+    "swiglustep": ExpertOptions("swiglu_step", True, limit=DEFAULT_LIMITS["swiglu_step"]),
+    "situ": ExpertOptions("situ", True),
 }
 _FOUR_BIT = ("mxfp4", "nvfp4", "int4")  # vLLM has the same names for them
 _OAI = {"gemm1_alpha": OAI_ALPHA, "gemm1_beta": 1.0}
@@ -25,6 +27,12 @@ _NOT_OAI = {"gemm1_alpha": 1.0, "gemm1_beta": 0.0}
 
 def activation_constants(moe_config: Any) -> dict[str, float | None]:
     """Returns the activation's constants in a `FusedMoEConfig`, under a `FusedMoEQuantConfig`'s names."""
+    if getattr(moe_config.activation, "value", None) == "situ":
+        bounds = moe_config.activation_situ_beta, moe_config.activation_situ_linear_beta
+        if bounds != (SITU_GATE_BOUND, SITU_UP_BOUND):
+            raise ValueError(
+                f"their situ has the bounds {bounds}, and not {(SITU_GATE_BOUND, SITU_UP_BOUND)}"
+            )
     return {
         "gemm1_clamp_limit": moe_config.swiglu_limit,
         "gemm1_alpha": moe_config.swiglu_alpha,
@@ -46,7 +54,7 @@ def activation_options(activation: Any, config: Any) -> ExpertOptions:
         if name == "swigluoai_uninterleave":
             raise ValueError(f"activation={name!r} needs quant_config.gemm1_clamp_limit")
         return options
-    if not oai and name != "silu":
+    if not oai and name not in ("silu", "swiglustep"):
         raise ValueError(f"quant_config.gemm1_clamp_limit={limit}, but {name!r} takes no limit")
     return options._replace(limit=limit)
 

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from cute_kernels.specs.base import VECTOR, KernelSpec
+from cute_kernels.specs.base import VECTOR, KernelSpec, ceil_div
 from cute_kernels.specs.decode import (
     HINT_BYTES,
     HINTS,
@@ -14,12 +14,15 @@ from cute_kernels.specs.decode import (
     DecodeParams,
     WeightParams,
     WindowParams,
+    fast_divisor,
+    grid_params,
 )
+from cute_kernels.specs.matmul import InputScaleParams
 from launch.arguments.checks import INT32_LIMIT
 from launch.arguments.operands import dtype_name
 from launch.planning.matmul import Order, matmul_params
 from launch.planning.plan import Launch, Plan, Ref, named
-from launch.planning.rows import ConvertedRows, Rows, scratch_rows
+from launch.planning.rows import ConvertedRows, Rows, scratch_rows, static_scale
 from launch.planning.stages.prepare import ChoiceSource
 from launch.planning.stages.quantize import scratch_input
 from launch.problem.gpu import Gpu
@@ -30,7 +33,7 @@ from launch.scheduling.schedule import DecodeSchedule
 
 
 @functools.lru_cache(maxsize=4096)
-def _spec_and_window(kind: Any, matrix: Matrix, dtype: str, **fields: Any) -> tuple[KernelSpec, WindowParams]:
+def _spec_and_window(kind: Any, matrix: Matrix, dtype: str, **fields: Any) -> tuple[Any, WindowParams]:
     spec = kind(**vars(matrix.decode_spec(dtype)) | fields)
     return spec, spec.window(matrix.row_words)
 
@@ -42,7 +45,8 @@ def _weight_params(matrix: Matrix) -> WeightParams:
         raise ValueError(
             f"{data.name} has strides {list(data.strides)}; to decode, its rows must be under 1 GiB apart"
         )
-    return WeightParams(named(data.name), expert, column * row, half * row)
+    shared = named(matrix.shared.data.name).plus(-matrix.experts * expert) if matrix.shared else 0
+    return WeightParams(named(data.name), expert, column * row, half * row, shared)
 
 
 class DecodeExperts:
@@ -53,8 +57,7 @@ class DecodeExperts:
     ) -> None:
         self._plan, self._problem, self._schedule, self._choices = plan, problem, schedule, choices
         self._dtype = dtype_name(problem.x.dtype)
-        self._teams = max(1, schedule.teams)
-        self._blocks = gpu.sms // self._teams  # in a team
+        self._blocks = gpu.sms
         self._hints = plan.scratch("hints", HINTS * HINT_BYTES)
 
     def add_gemm1(self, x: Rows | ConvertedRows) -> Rows | ConvertedRows:
@@ -71,17 +74,17 @@ class DecodeExperts:
             w13,
             x,
             h,
-            slices=self._schedule.gemm1_slices,
-            refills=self._schedule.gemm1_refills,
+            **self._schedule.gemm1._asdict(),
             gather=True,
             converted_output=output,
         )
-        self._plan.add(Launch(spec, self._blocks, params, teams=self._teams))
+        self._plan.add(Launch(spec, self._blocks, params))
         return h
 
     def add_gemm2_and_sum(self, h: Rows | ConvertedRows, shared: Rows | None, out: Rows) -> None:
         hidden = self._problem.weights.hidden
-        smem_pitch = row_pitch_in_block(hidden, self._blocks) if self._schedule.rows_in_smem else 0
+        fewest_blocks = self._blocks // max(1, self._schedule.teams)  # in a team
+        smem_pitch = row_pitch_in_block(hidden, fewest_blocks) if self._schedule.rows_in_smem else 0
         shared_base, shared_pitch = shared or (0, 0)
         combine = CombineParams(0, smem_pitch, shared_base, shared_pitch, *out)
         self._add_gemm2(h, combine, shared=shared is not None)
@@ -99,11 +102,10 @@ class DecodeExperts:
             w2,
             h,
             rows,
-            slices=self._schedule.gemm2_slices,
-            refills=self._schedule.gemm2_refills,
+            **self._schedule.gemm2._asdict(),
             **fields,
         )
-        self._plan.add(Launch(spec, self._blocks, DecodeGemm2Params(params, combine), teams=self._teams))
+        self._plan.add(Launch(spec, self._blocks, DecodeGemm2Params(params, combine)))
         return rows
 
     def _describe(
@@ -124,4 +126,10 @@ class DecodeExperts:
             **fields,
         )
         matmul = matmul_params(matrix, Order(self._problem.rows), x, out)
-        return spec, DecodeParams(matmul, _weight_params(matrix), self._choices.params, window, self._hints)
+        if isinstance(x, Rows):  # the kernel quantises it
+            matmul = matmul._replace(x_scales=InputScaleParams(static_scale(self._plan, matrix)))
+        grid = grid_params(self._blocks, max(1, self._schedule.teams))
+        column_tiles = fast_divisor(ceil_div(matrix.columns, spec.tile_columns))
+        return spec, DecodeParams(
+            matmul, _weight_params(matrix), self._choices.params, window, grid, column_tiles, self._hints
+        )

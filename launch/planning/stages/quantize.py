@@ -7,8 +7,8 @@ from cute_kernels.specs.base import WARP, ceil_div
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.matmul import InputScaleParams
 from cute_kernels.specs.quantize import CHUNK, QuantizeParams, QuantizeSpec
-from launch.planning.plan import Launch, Plan, Ref, address_of
-from launch.planning.rows import ConvertedRows, Rows
+from launch.planning.plan import Launch, Plan, Ref
+from launch.planning.rows import ConvertedRows, Rows, static_scale
 from launch.problem.gpu import Gpu
 from launch.problem.weights import Matrix
 
@@ -44,7 +44,7 @@ def scratch_input(plan: Plan, matrix: Matrix, rows: int, gathered: bool = False)
     pitch = matrix.depth * target.bits // 8
     codes = plan.scratch(name, rows * pitch)
     if not target.has_dynamic_scales:
-        return ConvertedRows(codes, pitch, InputScaleParams(address_of(matrix.input_scale)))
+        return ConvertedRows(codes, pitch, InputScaleParams(static_scale(plan, matrix)))
     blocks = target.scales_in_row(matrix.depth)
     # A gather reads one token's scales together, and a sorted tile one block's.
     strides = (blocks, 1) if gathered else (1, rows)

@@ -7,6 +7,7 @@ from cute_kernels.specs.base import ceil_div, round_up
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.memory import PANEL_ROWS
 from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, SchedulerParams
+from cute_kernels.specs.linear import LogitsFormat
 from cute_kernels.specs.matmul import SLICE
 from cute_kernels.specs.tile import Tile
 from launch.planning.matmul import Order, Slab, matmul_params
@@ -31,6 +32,7 @@ class _Variant(NamedTuple):
     keeps_skipped_rows: bool = False
     atomic: bool = False
     early_weights: bool = False
+    logits: LogitsFormat | None = None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,7 +40,7 @@ def _spec(matrix: Matrix, dtype: str, weighted: bool, schedule: GemmSchedule, va
     return GemmSpec(
         **vars(matrix.spec(dtype, weighted=weighted)) | variant._asdict(),
         tile=schedule.tile,
-        expert_capacity=round_up(matrix.experts, _CAPACITY_STEP),
+        expert_capacity=round_up(matrix.all_experts, _CAPACITY_STEP),
         tma_store=schedule.tma_store,
         scale_span=schedule.scale_span,
     )
@@ -96,12 +98,21 @@ class TiledExperts(NamedTuple):
     ) -> None:
         self._add(w13, schedule, _Variant(gather), x, h)
 
+    def add_logits(
+        self, linear: Matrix, schedule: GemmSchedule, x: Rows, out: Rows, form: LogitsFormat
+    ) -> None:
+        """Adds a router's linear layer, which is one expert that has all the rows."""
+        self._add(linear, schedule, _Variant(logits=form), x, out)
+
     def quantized_h(self, w2: Matrix, h: Rows | ConvertedRows) -> Rows | ConvertedRows:
         """Returns h as GEMM2 reads it, after a launch that converts it if there is need."""
         if w2.input_format is None or isinstance(h, ConvertedRows):
             return h
         assert isinstance(self.order.offsets, Ref)
-        codes, served = scratch_input(self.plan, w2, self.order.rows), self.order.offsets.plus(4 * w2.experts)
+        codes, served = (
+            scratch_input(self.plan, w2, self.order.rows),
+            self.order.offsets.plus(4 * w2.all_experts),
+        )
         self.plan.add(
             quantization(self.gpu, w2, self.dtype, h, codes, self.order.rows, live_rows=served).launch()
         )
@@ -146,7 +157,9 @@ class TiledExperts(NamedTuple):
         )
 
         # The weights' map stands in for those that the kernel does not use.
-        maps = [_weight_map(matrix, slab, tile, schedule.fetched_bytes)] * 3
+        maps = [_weight_map(matrix, slab, tile, schedule.fetched_bytes)] * spec.tensor_maps
+        if matrix.shared:
+            maps[3] = _weight_map(matrix.shared, slab, tile, schedule.fetched_bytes)
         if not spec.gather:
             sizes = (matrix.row_words * spec.input_ratio, order.rows)
             maps[1] = TensorMap(x.base, BoxLayout(sizes, (x.pitch,), (SLICE, spec.token_box)))
@@ -155,7 +168,7 @@ class TiledExperts(NamedTuple):
                 out.base, BoxLayout((slab.columns, order.rows), (out.pitch,), (SLICE, PANEL_ROWS))
             )
 
-        most_token_tiles = min(order.rows, matrix.experts + order.rows // tile.tokens)
+        most_token_tiles = min(order.rows, matrix.all_experts + order.rows // tile.tokens)
         most_tiles = most_token_tiles * ceil_div(slab.columns, spec.tile_columns)
         blocks = min(self.gpu.sms * tile.blocks_per_sm, most_tiles)
         pdl = not (spec.early_weights and self.plan.follows_unknown_work)  # as when GEMM2 is called alone

@@ -54,4 +54,4 @@ class Mainloop(Invariant):
     def promote(acc: cute.Tensor, partial_acc: cute.Tensor, job: Job, factors: list[Float32]) -> None:
         """Adds a job's product to `acc`, in fp32."""
         for i, factor in enumerate(factors):
-            acc[i, job[1]] = fma(partial_acc[i], factor, acc[i, job[1]])
+            acc[i, job[1]] = fma(Float32(partial_acc[i]), factor, acc[i, job[1]])

@@ -35,9 +35,9 @@ class Converting(Mainloop):
     def _fragments(self, stage: Int32, step: Int32, index: int, mma: int) -> Iterator[Vector]:
         row = self.first_row + mma * MMA_ROWS
         strip = self.ctx.weights_slice(stage, index) + row * self.spec.slice_bytes
-        if self.spec.reorders_input:
-            return fragments.a_fragments_in_order(self.spec, strip)
         groups = self.ctx.groups_of(stage, step, index, row)
+        if self.spec.reorders_input:
+            return fragments.a_fragments_in_order(self.ctx, strip, groups)
         return fragments.a_fragments(
             self.ctx, self.a_dtype, lambda k: strip + (self.a_byte ^ k), groups, ahead=True
         )

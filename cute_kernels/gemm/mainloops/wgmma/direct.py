@@ -62,8 +62,8 @@ class Promoting(_FromSharedMemory):
 
     def _make_partial_accs(self) -> list[cute.Tensor]:
         count = 2 if self.spec.fits_partial_accs(2, self.width) else 1
-        partial_accs = [cute.make_rmem_tensor(self.width // 2, Float32) for _ in range(count)]
-        partial_accs[0].fill(0.0)
+        partial_accs = [cute.make_rmem_tensor(self.width // 2, self.ctx.product_dtype) for _ in range(count)]
+        partial_accs[0].fill(self.ctx.product_dtype(0))
         return partial_accs
 
     def _start(self, partial_accs: list[cute.Tensor], stage: Int32, job: int) -> None:
