@@ -1,5 +1,6 @@
 """Compiles kernels, and makes the checks that all must pass."""
 
+import dataclasses
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cute_kernels.specs.base import SM_SMEM_BYTES, param_codes
+from cute_kernels.specs.decode import DecodeSpec
 from launch.runtime import compiler
 from tests.compile.sass import disassemble
 
@@ -25,7 +27,9 @@ def checked_opcodes(spec, listing):
     assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
     assert not listing.has_odd_descriptor
     assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
-    assert spec.blocks_per_sm * (spec.smem_bytes + 1024) <= SM_SMEM_BYTES
+    is_decode = isinstance(spec, DecodeSpec)  # its neighbour is then the other of the two kernels
+    neighbour = dataclasses.replace(spec, gather=not spec.gather) if is_decode else spec
+    assert sum(block.smem_bytes + 1024 for block in [spec, neighbour][: spec.blocks_per_sm]) <= SM_SMEM_BYTES
     if listing.opcodes["USETMAXREG"]:  # it would wait for ever for registers that the block lacks
         assert listing.registers == spec.warps.registers.initial
     assert listing.opcodes["ACQBULK"] > 0  # it waits for the launch before it

@@ -18,16 +18,19 @@ from launch.tuning.space import (
     TCGEN05_TILES,
     TILES,
     WEIGHT_ONLY_BLOCK_TILES,
+    WEIGHT_ONLY_TILES,
 )
 from tests.compile.listings import checked_opcodes, listings_of
 from tests.compile.specs import (
     BLOCK_FP8,
+    BLOCK_INT8,
     BY_BLOCK,
     FP8,
     INT4,
     INT8,
     INTERLEAVED,
     MXFP4,
+    MXFP8,
     NVFP4,
     SILU,
     STATIC,
@@ -90,6 +93,9 @@ FOR_WGMMA = [
     gemm2(TOKENWISE, weights=BLOCK_FP8, tma_store=True),
     gemm2(TOKENWISE, weights=BLOCK_FP8, scatter=True, atomic=True),
     gemm2(TIGHTEST[0], "float16", scatter=True, atomic=True),
+    gemm1(TOKENWISE, weights=BLOCK_FP8, converted_output=BY_BLOCK, has_shared_expert=True),
+    gemm2(TOKENWISE, weights=BLOCK_INT8),
+    gemm1(Tile(tokens=128, channels=256, schedule="cooperative"), None, gather=False, logits="bfloat16"),
     gemm2(TOKENWISE, "float16", 1024, tma_store=True, bias_dtype="float32"),
 ]
 
@@ -126,6 +132,7 @@ CONVERTING = using(
         gemm2(FOUR_BIT_TILES[0], weights=INT4, weight_only=True, scatter=True),
         gemm1(FOUR_BIT_TILES[3], weights=SYMMETRIC_INT4, weight_only=True, converted_output=INTERLEAVED),
         gemm1(WEIGHT_ONLY_BLOCK_TILES[-1], weights=BLOCK_FP8, weight_only=True),
+        gemm1(WEIGHT_ONLY_TILES[-1], weights=MXFP8, weight_only=True),
     ],
 )
 MMA = using(
@@ -169,7 +176,7 @@ def gemm_opcodes(spec, listing):
     opcodes = checked_opcodes(spec, listing)
     assert opcodes["UTMALDG"] == spec.slices + (0 if spec.gather else spec.input_slices)
     assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.weights.by_block or spec.weights.by_group)
-    assert opcodes["STSM"] > 0 or (spec.orientation.tokens_are_m and spec.converted_output)
+    assert opcodes["STSM"] > 0 or spec.logits or (spec.orientation.tokens_are_m and spec.converted_output)
     assert (opcodes["REDG"] > 0) == spec.atomic
     assert opcodes["UTMASTG"] == 4 * spec.tma_store
     assert opcodes["USETMAXREG"] == (3 if spec.mainloop.in_tensor_memory else 2 * (spec.warps.consumers - 1))
@@ -181,7 +188,7 @@ def test_wgmma(hopper, spec):
     opcodes = gemm_opcodes(spec, hopper[spec])
     widths = 1 if spec.orientation.tokens_are_m else spec.tile.tokens // 16
     jobs = widths * spec.mmas * spec.slices * (2 if spec.promotes else 1)  # the last stage is peeled
-    assert opcodes["QGMMA" if spec.promotes else "IGMMA" if spec.weights.scales else "HGMMA"] == 4 * jobs
+    assert opcodes[{"e4m3": "QGMMA", "int8": "IGMMA"}.get(spec.input.element, "HGMMA")] == 4 * jobs
     # More would mean that the assembler serialised them.
     assert opcodes["WARPGROUP"] == (2 * jobs if spec.promotes else 3 * widths)
 

@@ -9,6 +9,7 @@ from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange, NormRul
 from cute_kernels.specs.decode import DecodeGemm1Spec, DecodeGemm2Spec, window_format
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.traits import ARCHITECTURES
+from cute_kernels.specs.linear import LinearSpec, LinearTile
 from cute_kernels.specs.matmul import Activation
 from cute_kernels.specs.quantize import QuantizeSpec
 from cute_kernels.specs.routing import Choices, RouteSpec, RoutingRule, SortSpec
@@ -22,6 +23,7 @@ from tests.compile.specs import (
     INT8,
     INTERLEAVED,
     MXFP4,
+    MXFP8,
     NVFP4,
     SILU,
     STATIC,
@@ -74,12 +76,38 @@ DECODE = {
         gemm2(weights=MXFP4, converts_input=FP8_INTERLEAVED), input=window_format(MXFP4, FP8_INTERLEAVED)
     ),
     "decode y, NVFP4": gemm2(weights=NVFP4, weight_only=True, single_token=True, refills=True),
+    "decode h of one token, MXFP4": gemm1(
+        ROUTED,
+        weights=MXFP4,
+        weight_only=True,
+        single_token=True,
+        refills=True,
+        slices=3,
+        bias_dtype="bfloat16",
+    ),
+    "decode y, MXFP8": gemm2(weights=MXFP8, weight_only=True),
+    "decode h with a shared expert": gemm1(
+        dataclasses.replace(ROUTED, top_k=9, local_experts=257, shared_slot="gated"),
+        weights=BLOCK_FP8,
+        converts_input=BY_BLOCK,
+        has_shared_expert=True,
+    ),
     "decode rows": gemm2(combines=False, weights=FP8, converts_input=STATIC),
 }
 PORTABLE = {
     **{
         name: (spec, {"LDSM", "LDGSTS", "IMMA" if "INT8" in name else "HMMA"})
         for name, spec in DECODE.items()
+    },
+    **{
+        f"linear, {spec.tile}": (spec, {"LDG", "HMMA", "UBLKPF"})
+        for spec in [
+            LinearSpec(tile=LinearTile(2, 2), x_dtype="bfloat16", weight_dtype="bfloat16", logits="bfloat16"),
+            LinearSpec(tile=LinearTile(8, 16), x_dtype="float16", weight_dtype="float32"),
+            LinearSpec(
+                tile=LinearTile(16, 32), x_dtype="bfloat16", weight_dtype="float32", bias_dtype="float32"
+            ),
+        ]
     },
     "route in groups": (RouteSpec(GROUPED), {"REDUX"}),
     "route by each group's best": (RouteSpec(dataclasses.replace(GROUPED, group_scoring="max")), {"REDUX"}),

@@ -15,6 +15,7 @@ VARIANTS = [
     "fp8_tensor",
     "fp8_tensor static",
     "fp8_channel",
+    "int8_block",
     "int8_channel",
     "int8_channel smooth",
 ]

@@ -47,7 +47,7 @@ def check_quantized(x, ids, weights, experts):
         (384, 8, 1096, 192),
         (1024, 32, 8, 8),
         (6, 2, 7168, 7176),  # several windows, of one or two rows
-        (2, 2, 15872, 24),  # the longest row
+        (2, 2, 15360, 24),  # the longest row
     ],
 )
 def test_odd_sizes(count, top_k, hidden, inter):

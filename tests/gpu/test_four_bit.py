@@ -61,6 +61,21 @@ def test_teams_whose_warps_refill_their_slices_for_several_rounds(variant):
     check_paths(quantized_experts(variant, 64, 2880, 736), top_k=4, paths=[(1, DECODE), (2, DECODE)])
 
 
+@pytest.mark.parametrize("variant", ["mxfp4", "nvfp4"])
+def test_teams_with_biases_and_rows_of_more_items_than_warps(variant):
+    options = {"layout": "interleaved", "activation": "swiglu_oai", "bias": torch.bfloat16}
+    experts = quantized_experts(variant, 5, 7200, 1056, **options)
+    check_paths(experts, top_k=2, paths=[(1, DECODE), (2, DECODE)])
+
+
+def test_one_token_in_mxfp4_takes_tiny_and_huge_inputs():
+    """Its scales are applied after the tensor cores, which must then keep products that are far from 1."""
+    experts = quantized_experts("mxfp4", 4, 2048, 1024, gated=False, activation="relu2")
+    x, ids, weights = uneven_inputs(1, experts)
+    for size in [2.0**-24, 2.0**24]:
+        check(size * x, ids, weights, experts, DECODE)
+
+
 @pytest.mark.parametrize("variant", ["mxfp4", "mxfp4 fp8", "int4 g32 zero_points"])
 def test_the_steps_have_the_layers_bits(variant):
     experts = quantized_experts(variant, 8, 1408, 640)

@@ -23,6 +23,9 @@ from tests.gpu.support import (
 )
 
 ACTIVATIONS = [
+    {"activation": "swiglu_step", "limit": 0.75},
+    {"activation": "swiglu_step", "layout": "up_gate"},
+    {"activation": "situ"},
     *(
         {"activation": name, "gated": gated}
         for name in ["silu", "gelu", "gelu_tanh", "relu2"]

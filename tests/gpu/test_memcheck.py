@@ -108,8 +108,8 @@ def run_portable():
 
 
 def run_weight_only():
-    for variant in ["fp8_block weight_only", "int8_channel weight_only"]:
-        experts = quantized_experts(variant, 5, 144, 80)
+    for variant in ["fp8_block weight_only", "int8_channel weight_only", "mxfp8"]:
+        experts = quantized_experts(variant, 5, *((160, 96) if variant == "mxfp8" else (144, 80)))
         for tokens, tactic in itertools.product([1, 9, 128], [DECODE, *FAMILIES[:2]]):
             launch.fused_experts(*uneven_inputs(tokens, experts), experts, tactic=tactic)
 
@@ -119,6 +119,21 @@ def run_four_bit():
         experts = quantized_experts(variant, 5, 352, 96)
         for tokens, tactic in [*PATHS, (150, CROWDED)]:
             launch.fused_experts(*uneven_inputs(tokens, experts, 3), experts, tactic=tactic)
+    refilled = quantized_experts("mxfp4", 3, 1056, 1056, bias=torch.bfloat16)
+    launch.fused_experts(*uneven_inputs(1, refilled), refilled, tactic=DECODE)
+
+
+def run_blocks():
+    experts = quantized_experts("fp8_block", 5, 144, 80)
+    for inter, dtype in [(80, torch.bfloat16), (160, torch.float32)]:
+        router = Router(2, weight=torch.randn(5, 144).to(dtype), weight_bias=torch.randn(5))
+        shared = {
+            "shared_expert": quantized_experts("fp8_block", 1, 144, inter),
+            "shared_gate": torch.randn(144).to(dtype),
+        }
+        for tokens, tactic in [(1, DECODE), (9, DECODE), (2001, FAMILIES[0])]:
+            x, load = torch.randn(tokens, 144).bfloat16(), torch.zeros(5, dtype=torch.int32)
+            launch.fused_moe(x, None, experts, router, expert_load=load, tactic=tactic, **shared)
 
 
 def run_batches():
@@ -145,6 +160,7 @@ PARTS = {
     "weight_only": run_weight_only,
     "four_bit": run_four_bit,
     "batches": run_batches,
+    "blocks": run_blocks,
 }
 
 

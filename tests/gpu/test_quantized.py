@@ -13,7 +13,17 @@ from launch.reference.formats import quantize_rows
 from launch.tuning.space import FP8_TILES
 from tests.gpu import support
 from tests.gpu.formats import VARIANTS, error_of, quantized_experts, uneven_inputs
-from tests.gpu.support import CANDIDATES, FAMILIES, HALVES, SMALL, TOKENWISE, assert_same, both, run_poisoned
+from tests.gpu.support import (
+    CANDIDATES,
+    DECODE,
+    FAMILIES,
+    HALVES,
+    SMALL,
+    TOKENWISE,
+    assert_same,
+    both,
+    run_poisoned,
+)
 from tests.gpu.test_layer import ids_with_loads
 from tests.gpu.test_streams import check_waits_for
 
@@ -65,6 +75,9 @@ def test_every_format(variant, dtype, outliers):
     [
         *itertools.product(FP8_TILES, ["fp8_block", "fp8_tensor static"]),
         *itertools.product(CANDIDATES, ["int8_channel"]),
+        *itertools.product(
+            [*FP8_TILES, launch.Tile(tokens=16, channels=128, mainloop="mma")], ["int8_block"]
+        ),
     ],
     ids=str,
 )
@@ -135,6 +148,43 @@ def test_scales_as_views_bytes_and_for_the_whole_of_w13(inter):
     experts = dataclasses.replace(experts, w13_scale=w13_scale, w2_scale=w2_scale.mT.contiguous().mT)
     for tactic in FAMILIES:
         check_steps(*uneven_inputs(70, experts), experts, tactic)
+
+
+PATHS = [(1, DECODE), (20, DECODE), (70, SMALL), (300, TOKENWISE)]  # with their tokens
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [
+        ("fp8_block", torch.bfloat16),
+        ("fp8_block", torch.float16),
+        ("fp8_tensor", torch.bfloat16),
+        ("fp8_channel", torch.bfloat16),
+        ("int8_channel", torch.float16),
+    ],
+    ids=str,
+)
+def test_scales_in_16_bits_give_the_bits_of_their_values_in_fp32(variant, dtype):
+    experts = quantized_experts(variant)
+    narrow = dataclasses.replace(
+        experts, w13_scale=experts.w13_scale.to(dtype), w2_scale=experts.w2_scale.to(dtype)
+    )
+    wide = dataclasses.replace(experts, w13_scale=narrow.w13_scale.float(), w2_scale=narrow.w2_scale.float())
+    for tokens, tactic in PATHS:
+        inputs = uneven_inputs(tokens, experts)
+        assert_same(run_poisoned(*inputs, narrow, tactic=tactic), run_poisoned(*inputs, wide, tactic=tactic))
+
+
+def test_the_largest_of_the_experts_static_scales_serves_them_all():
+    one = quantized_experts("fp8_tensor static", 40)
+    x_scales, h_scales = torch.rand(40) * one.x_scale, torch.rand(40) * one.h_scale
+    x_scales[37], h_scales[2] = one.x_scale[0], one.h_scale
+    each = dataclasses.replace(one, x_scale=x_scales, h_scale=h_scales)
+    for tokens, tactic in PATHS:
+        inputs = uneven_inputs(tokens, one)
+        assert_same(run_poisoned(*inputs, each, tactic=tactic), run_poisoned(*inputs, one, tactic=tactic))
+    check_layer(*inputs, each)
+    check_waits_for(lambda: launch.fused_experts(*inputs, each, tactic=SMALL), [x_scales, h_scales])
 
 
 @pytest.mark.parametrize("tactic", [SMALL, WIDE, TOKENWISE], ids=str)

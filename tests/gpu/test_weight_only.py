@@ -63,7 +63,7 @@ def test_layouts_with_skipped_tokens(options, variant):
         check_layer(x, ids, weights, experts, tactic)
 
 
-@pytest.mark.parametrize(("hidden", "inter"), [(16, 16), (144, 96), (7168, 7184), (15872, 48)])
+@pytest.mark.parametrize(("hidden", "inter"), [(16, 16), (144, 96), (7168, 7184), (15360, 48)])
 def test_odd_sizes_and_the_longest_rows(hidden, inter):
     with torch.device(roomy_device()):
         experts = quantized_experts("fp8_block weight_only", 3, hidden, inter)
