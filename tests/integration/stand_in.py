@@ -3,15 +3,22 @@
 import torch
 
 from launch import ExpertOutputs, Experts, Norm, Quantized, Router, SortedRows, reference
+from launch.arguments.names import SHARED_PREFIX
 from launch.ops.flow import dry_run, execute, is_dry
 from launch.problem.finalize import NORM_TENSORS
 from launch.problem.weights import EXPERT_TENSORS
 
 NORM_FIELDS = ("weight", "residual", "bias", "pre_weight", "quant_scale")
+LAYER_REPORTS = ("out_ids", "out_weights", "expert_load")
 
 
-def experts_of(given, options):
-    return Experts(**{name: given.get(name) for name in EXPERT_TENSORS}, **options._asdict())
+def experts_of(given, options, prefix=""):
+    return Experts(**{name: given.get(prefix + name) for name in EXPERT_TENSORS}, **options._asdict())
+
+
+def router_of(given, options):
+    linear = {name: given.get(f"router_{name}") for name in ["weight", "weight_bias"]}
+    return Router(**options._asdict(), bias=given.get("bias"), **linear)
 
 
 def input_of(given, name, options):
@@ -25,7 +32,7 @@ def order_of(given):
 
 
 def route(given, router):
-    ids, weights = reference.route(given["logits"], Router(**router._asdict(), bias=given.get("bias")))
+    ids, weights = reference.route(given["logits"], router_of(given, router))
     return {"topk_ids": ids, "topk_weights": weights}
 
 
@@ -56,16 +63,16 @@ def allreduce(given, options):
 
 
 def layer(given, options):
-    choices = route(given, options.router) if options.router else given
-    y = reference.fused_experts(
-        input_of(given, "x", options),
-        choices["topk_ids"],
-        choices["topk_weights"],
-        experts_of(given, options.experts),
-        shared=given.get("shared"),
-        num_tokens=given.get("num_tokens"),
-    )
-    return allreduce(given | {"x": y}, options) | {"out_ids": choices["topk_ids"]}
+    x, experts = input_of(given, "x", options), experts_of(given, options.experts)
+    written = {name: given[name].clone() for name in LAYER_REPORTS if name in given}
+    keywords = written | {name: given.get(name) for name in ["shared", "num_tokens", "shared_gate"]}
+    if options.shared_expert:
+        keywords["shared_expert"] = experts_of(given, options.shared_expert, SHARED_PREFIX)
+    if options.router:
+        y = reference.fused_moe(x, given.get("logits"), experts, router_of(given, options.router), **keywords)
+    else:
+        y = reference.fused_experts(x, given["topk_ids"], given["topk_weights"], experts, **keywords)
+    return allreduce(given | {"x": y}, options) | written
 
 
 class StandIn:
