@@ -21,7 +21,7 @@ from launch.runtime import driver
 
 MODELS = {
     "DeepSeek-V3, TP 8, block FP8": resolve("deepseek-v3", tp=8, quant="fp8_block", block=True),
-    "Qwen3.5-35B-A3B, bf16": resolve("qwen3.5-35b-a3b", block=True),
+    "Qwen3.5-35B-A3B, bf16": resolve("qwen3-next", experts=256, top_k=8, block=True),
 }
 TOKENS = [1, 2, 4, 8, 16, 64, 256, 512, 1024, 4096, 16384]
 _MOST_CALLS = 32  # in a graph. Each has a router and a shared expert of its own, so those are cold too.

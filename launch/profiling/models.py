@@ -154,7 +154,6 @@ PRESETS = {
     "qwen3-30b-a3b": Model(128, 8, 2048, 768),
     "qwen3-235b-a22b": Model(128, 8, 4096, 1536),
     "qwen3-next": Model(512, 10, 2048, 512, shared_intermediate=512, shared_gate=True),
-    "qwen3.5-35b-a3b": Model(256, 8, 2048, 512, shared_intermediate=512, shared_gate=True),
     "deepseek-v3": Model(
         256, 8, 7168, 2048, groups=8, top_groups=4, scale=2.5, shared_intermediate=2048, **DEEPSEEK
     ),

@@ -33,6 +33,14 @@ _KEYS = {
     "scale": "routed_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor "
     "router_scaling_factor route_scale",
 }
+# A shared expert's width is stated, or else is so many times a routed one's.
+_SHARED_WIDTHS = (
+    "moe_shared_expert_intermediate_size",
+    "shared_expert_intermediate_size",
+    "share_expert_dim",
+    "shared_intermediate_size",
+)
+_SHARED_COUNTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 _SPELLINGS = {
     "swish": "silu",
     "gelu_new": "gelu_tanh",
@@ -86,6 +94,11 @@ def _flattened(config: Config) -> Config:
     return config
 
 
+def _shared_width(config: Config, routed_width: int) -> int:
+    count = next((config[key] for key in _SHARED_COUNTS if config.get(key) is not None), 0)
+    return next((config[key] for key in _SHARED_WIDTHS if config.get(key) is not None), count * routed_width)
+
+
 def _read_keys(config: Config, family: Family, reading: Reading) -> None:
     for name in (*SIZES, "activation", "limit", *family.reads):
         keys = _KEYS[name].split()
@@ -99,6 +112,7 @@ def _read_keys(config: Config, family: Family, reading: Reading) -> None:
             reading.cautions.append(f"it has no {' or '.join(keys)}, so its router is not fully known")
     if reading.fields.get("limit") == 0:
         del reading.fields["limit"]
+    reading.fields["shared_intermediate"] = _shared_width(config, reading.fields["intermediate"])
     reading.fields |= family.fixed | family.derive(config)
     for name in reading.fields.keys() & {"activation", "scoring"}:
         reading.fields[name] = _SPELLINGS.get(reading.fields[name], reading.fields[name])

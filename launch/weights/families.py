@@ -19,6 +19,7 @@ NEMOTRON: Fields = {"activation": "relu2", "gated": False, **DEEPSEEK}
 
 _GROUPS = ("groups", "top_groups")
 _GROUPED = ("renormalize", "scale", *_GROUPS)
+_GATED_SHARED: Fields = {"shared_gate": True}
 _SILU: Fields = {"activation": "silu"}
 _USUAL_PARENTS = ("mlp", "block_sparse_moe", "feed_forward", "ffn", "mixer", "moe")
 _USUAL_MODULES = tuple(f"{parent}.experts" for parent in _USUAL_PARENTS)
@@ -83,12 +84,13 @@ _NORM_AFTER_EXPERT = "it normalises each expert's output"
 _SHARED_COMPETE = "it normalises the routed and the shared experts' weights together"
 _BY_MODEL_TYPES = {
     "mixtral minimax granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe "
-    "qwen3_5_moe qwen3_vl_moe jetmoe": Family(),
-    "qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp qwen4_moe olmoe flex_olmo mellum "
-    "lara_mini": Family(reads=("renormalize",)),
+    "qwen3_vl_moe jetmoe": Family(),
+    "qwen3_5_moe": Family(_GATED_SHARED),
+    "qwen2_moe qwen3_next qwen4_exp qwen4_moe": Family(_GATED_SHARED, ("renormalize",)),
+    "qwen3_moe qwen3_omni_moe olmoe flex_olmo mellum lara_mini": Family(reads=("renormalize",)),
     "deepseek_v3 deepseek_v32 kimi_k2 kimi_linear glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa glm5_next "
     "axk1 axk2 bailing_hybrid beam dots1 dots3_note exaone_moe hy_v4 hy_v4_vl mimo_v2_flash minicpm5_moe "
-    "solar_open": Family(SIGMOID, _GROUPED),
+    "solar_open": Family(DEEPSEEK, _GROUPED),
     "deepseek_v2 deepseek_ocr2 unlimited_ocr": Family(
         {"renormalize": False}, ("scale", *_GROUPS), _deepseek_v2, other_router_if=("norm_topk_prob",)
     ),
@@ -103,7 +105,7 @@ _BY_MODEL_TYPES = {
     "jamba": Family({"renormalize": False}),
     "laguna": Family(SIGMOID, ("scale",), other_router_if=("moe_router_logit_softcapping",)),
     "lfm2_moe": Family({"scoring": "sigmoid", **_SILU}, ("selection_bias", "renormalize", "scale")),
-    "llama4": Family(LLAMA4),
+    "llama4": Family(LLAMA4, derive=lambda config: {"shared_intermediate": config["intermediate_size"]}),
     "longcat_flash": Family(
         {"selection_bias": True, "renormalize": False}, ("scale",), other_router_if=("zero_expert_num",)
     ),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from launch import Tactic
 from launch.formats import FORMATS, format_named
-from launch.formats.four_bit import FourBit
+from launch.formats.grouped import Grouped
 from launch.profiling.models import Model
 from launch.tuning.space import default_tiles, unproven_tiles
 
@@ -18,7 +18,7 @@ def models(draw):
     experts = ep * draw(st.integers(1, 1024 // ep))
     quant = draw(st.sampled_from([None, None, *FORMATS]))
     sizes = [format_named(quant).size_multiple * draw(st.integers(1, 1024)) for _ in range(2)]
-    if isinstance(format_named(quant), FourBit):  # whose scales are indexed in 32 bits
+    if isinstance(format_named(quant), Grouped):  # whose scales are indexed in 32 bits
         assume(experts // ep * 2 * sizes[0] * sizes[1] // 16 < 2**31)
     return Model(
         experts,

@@ -35,14 +35,14 @@ def meta_experts(quant="fp8_block", **fields):
         ("fp8_block", {"quant": "int8_channel"}, "w2 is float8_e4m3fn; it must be int8"),
         ("fp8_block", {"quant": "fp4"}, "quant='fp4'"),
         ("fp8_block", {"w2_scale": None}, "w2_scale is None"),
-        ("fp8_block", {"w2_scale": empty(8, 2, 1)}, "is bfloat16; it must be float32 or float8_e8m0fnu"),
+        ("fp8_block", {"w2_scale": empty(8, 2, 1, dtype=torch.float64)}, "is float64; it must be float32"),
         ("fp8_block", {"w2_scale": empty(8, 1, 2, dtype=SIZE)}, "(rows / 128)=2, ceil(columns / 128)=1]"),
         ("fp8_block", {"w13_scale": empty(8, dtype=SIZE)}, "it must be [E=8, 2 * ceil(I / 128)=2, ceil("),
         ("fp8_block", {"x_scale": empty(1, dtype=SIZE)}, "takes no x_scale"),
         ("fp8_block", {"w2": empty(8, 256, 120, dtype=FP8)}, "I=120 must be a positive multiple of 16"),
         ("fp8_tensor", {"w13_scale": empty(8, 3, dtype=SIZE)}, "it must be [E=8, halves=2]"),
         ("fp8_tensor", {"w2_scale": empty(8, 2, dtype=SIZE)}, "it must be [E=8, halves=1]"),
-        ("fp8_tensor", {"h_scale": empty(8, dtype=SIZE)}, "h_scale has shape [8]"),
+        ("fp8_tensor", {"h_scale": empty(7, dtype=SIZE)}, "h_scale has shape [7]"),
         ("fp8_channel", {"w13_scale": empty(8, 128, dtype=SIZE)}, "it must be [E=8, rows=256]"),
         ("int8_channel", {"h_smooth": empty(256, dtype=SIZE)}, "it must be [I=128]"),
         (None, {"w2_scale": empty(8, dtype=SIZE)}, "w2_scale needs quant"),
@@ -65,7 +65,7 @@ def test_bad_inputs():
         (Quantized(codes, scales, SIZE), block, "x.dtype=torch.float32"),
         (Quantized(codes, scales), meta_experts("int8_channel"), "x is float8_e4m3fn; it must be int8"),
         (Quantized(codes, scales), meta_experts(None), "x is Quantized, but the experts are not"),
-        (Quantized(codes, scales), meta_experts(input_quant="none"), "the experts have input_quant='none'"),
+        (Quantized(codes, scales), meta_experts(input_quant="none"), "the experts leave it in 16 bits"),
     ]:
         refused(message, fused_experts, x, *choices, experts)
     too_wide = both(tokens=160, channels=256, schedule="cooperative")
@@ -95,7 +95,7 @@ def test_the_reference_of_weight_only_experts_is_that_of_their_values(quant):
 
 @pytest.mark.parametrize("kind", [Format, Granularity])
 def test_a_new_format_or_kind_of_scale_must_say_how_it_is_checked_and_planned(kind):
-    with pytest.raises(TypeError, match=r"abstract.*check.*(spec|weight_format)"):
+    with pytest.raises(TypeError, match=r"abstract.*check.*(extent|weight_format)"):
         type("Incomplete", (kind,), {})()
 
 

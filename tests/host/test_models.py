@@ -18,7 +18,7 @@ CONFIGS = {
     "deepseek-v3": {
         "model_type": "deepseek_v3", "n_routed_experts": 256, "num_experts_per_tok": 8, "hidden_size": 7168,
         "moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5,
-        "norm_topk_prob": True,
+        "norm_topk_prob": True, "n_shared_experts": 1,
     },
     "llama4-maverick": {
         "model_type": "llama4",
@@ -35,6 +35,7 @@ CONFIGS = {
         "model_type": "nemotron_h", "n_routed_experts": 128, "num_experts_per_tok": 6, "hidden_size": 2688,
         "moe_intermediate_size": 1856, "moe_latent_size": None, "mlp_hidden_act": "relu2",
         "routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 1, "topk_group": 1,
+        "moe_shared_expert_intermediate_size": 3712, "n_shared_experts": 1,
     },
     "gemma-4-26b": {
         "text_config": {
@@ -51,7 +52,8 @@ CONFIGS = {
 def test_a_config_gives_its_preset(tmp_path, name, encoding):
     text = json.dumps(CONFIGS[name], indent=2).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode(encoding))
-    assert resolve(tmp_path / "config.json") == resolve(str(tmp_path)) == PRESETS[name]
+    assert resolve(tmp_path / "config.json") == resolve(str(tmp_path)) == resolve(name)
+    assert resolve(tmp_path, block=True) == dataclasses.replace(PRESETS[name], block=True)
 
 
 def test_groups_with_no_selection_bias_score_their_best_expert(tmp_path):
@@ -83,12 +85,13 @@ def test_what_a_config_leaves_open_is_said(tmp_path, changes, caution):
 def test_an_unknown_model_has_the_router_that_its_config_states(tmp_path):
     changes = {"model_type": "novel", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     with pytest.warns(UserWarning, match="unknown"):
-        assert resolve(written(tmp_path, "deepseek-v3", **changes)) == PRESETS["deepseek-v3"]
+        model = resolve(written(tmp_path, "deepseek-v3", **changes))
+    assert model == resolve("deepseek-v3", round_logits=True)  # which no config states
 
 
-@pytest.mark.parametrize("changes", [{"hidden_act": "situ"}, {"swiglu_alpha": 1.5}], ids=str)
+@pytest.mark.parametrize("changes", [{"hidden_act": "mish"}, {"swiglu_alpha": 1.5}], ids=str)
 def test_an_option_replaces_an_activation_that_is_refused(tmp_path, changes):
-    with pytest.raises(ValueError, match=r"'situ'|swiglu_alpha is 1\.5"):
+    with pytest.raises(ValueError, match=r"'mish'|swiglu_alpha is 1\.5"):
         resolve(written(tmp_path, **changes))
     assert resolve(tmp_path, activation="silu") == resolve()
 
@@ -104,7 +107,7 @@ def test_the_default_parallelism_and_explicit_sizes():
     assert resolve(experts=4, top_k=2, hidden=64, intermediate=32, gated=False) == Model(
         4, 2, 64, 32, gated=False
     )
-    assert resolve("kimi-k2", top_k=4) == dataclasses.replace(PRESETS["kimi-k2"], top_k=4)
+    assert resolve("kimi-k2", top_k=4) == dataclasses.replace(resolve("kimi-k2"), top_k=4)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from tests.host.support import MODEL, empty, layer_plan, layer_schedule, tactic
 
 
 def check_launch(launch, plan):
-    spec, blocks, params, maps, _, cluster, _ = launch
+    spec, blocks, params, maps, _, cluster = launch
     assert 0 < blocks < 2**31
     assert spec.smem_bytes <= smem_budget(spec.blocks_per_sm)
     assert len(maps) == spec.tensor_maps
@@ -42,16 +42,16 @@ def check_launch(launch, plan):
 @given(models(), token_counts, st.booleans(), st.booleans(), st.data())
 def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, data):
     call = tokens, model, routed, data.draw(tactics(gpu, model)), deterministic
-    plan, columns = layer_plan(*call, gpu=gpu), layer_schedule(*call, gpu=gpu).combine.slab_columns
+    plan, schedule = layer_plan(*call, gpu=gpu), layer_schedule(*call, gpu=gpu)
     gemms = [launch for launch in plan.launches if isinstance(launch.spec, GemmSpec)]
     added = [launch.params.matmul.columns for launch in gemms if launch.spec.atomic]
     assert not added or (sum(added) == model.hidden and not deterministic)
-    slabs = len(added or slabs_of(model.hidden, columns))
+    slabs = len(added or slabs_of(model.hidden, schedule.combine.slab_columns))
     assert len(plan.launches) <= (5 if model.quant else 3) + routed + 2 * slabs
     assert len({launch.params.scheduler.counter for launch in gemms}) == len(gemms) <= COUNTERS
     for launch in plan.launches:
         check_launch(launch, plan)
-        spec, blocks, params, *_, teams = launch
+        spec, blocks, params, *_ = launch
         if isinstance(spec, SortSpec):
             assert (params.blocks - 1) * params.block_tokens < tokens <= params.blocks * params.block_tokens
             assert (spec.phase == "whole") == (tokens * model.top_k <= 8192)
@@ -59,8 +59,9 @@ def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, d
             assert (blocks > params.blocks) == bool(spec.quantize)
         if isinstance(spec, DecodeSpec):
             decode, room = getattr(params, "decode", params), spec.smem_bytes - spec.smem.window
+            teams, grid = tokens if spec.single_token else 1, decode.grid
             assert decode.matmul.rows <= teams * spec.slots
-            assert (blocks * teams, teams) == (gpu.sms, tokens if spec.single_token else 1)
+            assert blocks == gpu.sms == teams * grid.team_blocks.value + grid.larger_teams
             assert 0 < decode.window.rows * decode.window.pitch <= room
             assert spec.single_token or 4 * (spec.slots // 32) * model.experts <= room
         if isinstance(spec, GemmSpec):
@@ -143,9 +144,9 @@ def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
     decode = tactic(16, decode=True)
     assert [len(layer_plan(tokens, choice=decode).launches) for tokens in [1, 128, 129]] == [2, 2, 5]
     for quant, input_quant, longest in [
-        (None, "auto", 15872),
-        ("fp8_block", "auto", 31744),
-        ("fp8_block", "none", 15872),
+        (None, "auto", 15360),
+        ("fp8_block", "auto", 30720),
+        ("fp8_block", "none", 15360),
         ("mxfp4", "auto", 8192),
     ]:
         model = dataclasses.replace(MODEL, quant=quant, input_quant=input_quant)

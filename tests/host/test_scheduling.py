@@ -65,13 +65,13 @@ def test_only_a_slice_that_ends_its_fetch_in_every_row_is_evict_first(name, fetc
 def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window():
     def refills(tokens, model):
         decode = layer_schedule(tokens, model, choice=tactic(16, decode=True)).experts
-        return decode.gemm1_refills, decode.gemm2_refills
+        return decode.gemm1.refills, decode.gemm2.refills
 
     gpt_oss = PRESETS["gpt-oss-120b-mxfp4"]
     assert refills(1, gpt_oss) == (True, True)
     assert refills(16, gpt_oss) == refills(1, PRESETS["gpt-oss-120b"]) == (False, False)
     assert refills(1, dataclasses.replace(gpt_oss, intermediate=256)) == (True, False)
-    assert refills(1, dataclasses.replace(gpt_oss, top_k=8)) == (True, False)
+    assert refills(1, dataclasses.replace(gpt_oss, top_k=16)) == (True, False)
 
 
 def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
@@ -86,13 +86,13 @@ def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
     assert not presorts("qwen3-30b-a3b", "fp8_block")
 
 
-def test_tokens_get_teams_if_they_fill_the_gpu_evenly_and_seldom_share_experts():
+def test_up_to_16_tokens_get_teams_if_they_seldom_share_experts():
     decode, llama = tactic(16, decode=True), Model(128, 1, 5120, 1024)
 
     def teams(model, **tensors):
-        return [layer_schedule(n, model, choice=decode, **tensors).experts.teams for n in [1, 2, 4, 5, 12]]
+        return [layer_schedule(n, model, choice=decode, **tensors).experts.teams for n in [1, 2, 5, 8, 17]]
 
-    assert teams(llama) == [1, 2, 4, 0, 0]
+    assert teams(llama) == [1, 2, 5, 0, 0]
     assert teams(PRESETS["qwen3-30b-a3b"]) == [1, 2, 0, 0, 0]
     assert teams(PRESETS["mixtral-8x7b"]) == [1, 0, 0, 0, 0]
     assert teams(dataclasses.replace(llama, ep=2)) == [1, 0, 0, 0, 0]

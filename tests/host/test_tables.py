@@ -215,8 +215,10 @@ def test_an_allreduce_table_of_format_1_opens_whole():
 
 
 def test_a_new_field_in_the_key_keeps_every_table_and_its_text(shipped, profiles, monkeypatch):
-    class Wider(collections.namedtuple("Fields", [*LayerShape._fields, "shared"], defaults=[0])):
-        __annotations__ = LayerShape.__annotations__ | {"shared": int}
+    fields, defaults = [*LayerShape._fields, "novel"], [*LayerShape._field_defaults.values(), 0]
+
+    class Wider(collections.namedtuple("Fields", fields, defaults=defaults)):
+        __annotations__ = LayerShape.__annotations__ | {"novel": int}
         format, operands = LayerShape.format, LayerShape.operands
 
     monkeypatch.setattr(tables, "LayerShape", Wider)
@@ -225,7 +227,7 @@ def test_a_new_field_in_the_key_keeps_every_table_and_its_text(shipped, profiles
         table for path in CHECKOUT.glob("profiles/*.json") for table in tables.read(path).items()
     ] == wider
     for key, buckets in wider:
-        assert "shared" not in tables.save(key, buckets, profiles).read_text()
+        assert "novel" not in tables.save(key, buckets, profiles).read_text()
 
 
 def test_every_16_bit_preset_has_a_whole_shipped_table_and_blackwell_has_none(shipped):
