@@ -25,7 +25,8 @@ from tests.host.support import MODEL, empty, layer_plan, layer_schedule, tactic
 def check_launch(launch, plan):
     spec, blocks, params, maps, _, cluster = launch
     assert 0 < blocks < 2**31
-    assert spec.smem_bytes <= smem_budget(spec.blocks_per_sm)
+    if not isinstance(spec, DecodeSpec):  # whose two kernels share an SM unevenly
+        assert spec.smem_bytes <= smem_budget(spec.blocks_per_sm)
     assert len(maps) == spec.tensor_maps
     assert blocks % cluster == 0
     for ref in flatten(params):
@@ -49,6 +50,9 @@ def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, d
     slabs = len(added or slabs_of(model.hidden, schedule.combine.slab_columns))
     assert len(plan.launches) <= (5 if model.quant else 3) + routed + 2 * slabs
     assert len({launch.params.scheduler.counter for launch in gemms}) == len(gemms) <= COUNTERS
+    decode_smem = [launch.spec.smem_bytes for launch in plan.launches if isinstance(launch.spec, DecodeSpec)]
+    if decode_smem:  # an SM has room for a block of each kernel, and not for two of the first
+        assert sum(decode_smem) <= 2 * smem_budget(2) < 2 * decode_smem[0]
     for launch in plan.launches:
         check_launch(launch, plan)
         spec, blocks, params, *_ = launch

@@ -71,7 +71,7 @@ def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window()
     assert refills(1, gpt_oss) == (True, True)
     assert refills(16, gpt_oss) == refills(1, PRESETS["gpt-oss-120b"]) == (False, False)
     assert refills(1, dataclasses.replace(gpt_oss, intermediate=256)) == (True, False)
-    assert refills(1, dataclasses.replace(gpt_oss, top_k=16)) == (True, False)
+    assert refills(1, dataclasses.replace(gpt_oss, top_k=16)) == (False, False)
 
 
 def test_only_wide_experts_with_8_bit_weights_get_their_input_sorted():
