@@ -6,6 +6,7 @@ A new field needs a default that describes the layers from before it, so that th
 import functools
 from typing import NamedTuple
 
+from cute_kernels.specs.base import WARP, ceil_div
 from cute_kernels.specs.decode import MAX_SLOTS, longest_row, window_format
 from cute_kernels.specs.formats import ActivationFormat, WeightFormat
 from launch.formats import DENSE, FORMATS, Format
@@ -91,7 +92,10 @@ class LayerShape(NamedTuple):
 
     def can_decode(self, tokens: int) -> bool:
         """Returns whether the decode kernels can run so many tokens."""
-        return tokens * self.slots <= MAX_SLOTS and self.row_bytes <= longest_row(self.operands.weights)
+        slots, held = tokens * self.slots, self.local_experts + (1 if self.shared_expert else 0)
+        # Before it holds rows, the window holds a mask for each expert, with a bit for each slot.
+        mask_bytes = 4 * ceil_div(slots, WARP) * held
+        return slots <= MAX_SLOTS and max(self.row_bytes, mask_bytes) <= longest_row(self.operands.weights)
 
 
 class AllreduceShape(NamedTuple):

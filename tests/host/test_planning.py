@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cute_kernels.specs.base import flatten, smem_budget
+from cute_kernels.specs.base import ceil_div, flatten, smem_budget
 from cute_kernels.specs.decode import HINT_BYTES, HINTS, DecodeSpec, fast_divisor
 from cute_kernels.specs.gemm.spec import GemmSpec
 from cute_kernels.specs.routing import COUNTERS, SortSpec
@@ -16,7 +16,7 @@ from launch.arguments.names import WORKSPACE, WRITTEN_IN_PLACE
 from launch.planning.matmul import slabs_of
 from launch.planning.plan import PdlError, Plan, Ref
 from launch.problem.gpu import B200, H100
-from launch.profiling.models import PRESETS, resolve
+from launch.profiling.models import PRESETS, Model, resolve
 from launch.scheduling.slabs import stored_slab_columns
 from tests.host.strategies import models, tactics, token_counts
 from tests.host.support import MODEL, empty, layer_plan, layer_schedule, tactic
@@ -67,7 +67,9 @@ def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, d
             assert decode.matmul.rows <= teams * spec.slots
             assert blocks == gpu.sms == teams * grid.team_blocks.value + grid.larger_teams
             assert 0 < decode.window.rows * decode.window.pitch <= room
-            assert spec.single_token or 4 * (spec.slots // 32) * model.experts <= room
+            assert (
+                spec.single_token or 4 * ceil_div(decode.matmul.rows, 32) * spec.choices.local_experts <= room
+            )
         if isinstance(spec, GemmSpec):
             assert spec.refusal(gpu.arch) is None
             assert params.matmul.experts <= spec.expert_capacity
@@ -157,6 +159,12 @@ def test_decoding_takes_two_launches_and_larger_calls_take_the_tiles():
         fits, beyond = (dataclasses.replace(model, hidden=longest + more) for more in (0, 32))
         assert layer_plan(7, fits, choice=decode).launches[0].params.window.rows == 1
         assert len(layer_plan(2, beyond, choice=decode).launches) >= 4
+
+
+@pytest.mark.parametrize(("quant", "most_tokens"), [(None, 32), ("mxfp4", 16)])
+def test_a_layer_with_very_many_experts_decodes_only_while_their_masks_fit(quant, most_tokens):
+    shape = Model(896, 8, 512, 256, quant=quant).shape
+    assert (shape.can_decode(most_tokens), shape.can_decode(most_tokens + 1)) == (True, False)
 
 
 @given(st.integers(1, 4096), st.integers(0, 2**19 - 1))
