@@ -19,6 +19,7 @@ PLAIN = {
     **dict.fromkeys(["gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit"]),
 }
 OAI = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}
+SITU = {"activation": "situ", "gemm1_alpha": 4.0, "gemm1_clamp_limit": 25.0}
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,9 @@ OAI = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}
         ({"swiglu_limit": 10.0}, ExpertOptions("silu", True, limit=10.0)),
         (OAI, ExpertOptions("swiglu_oai", True, "interleaved", 7.0)),
         (OAI | {"gate_up_interleaved": False}, ExpertOptions("swiglu_oai", True, "gate_up", 7.0)),
+        ({"gemm1_clamp_limit": 5.0}, ExpertOptions("swiglu_step", True, limit=5.0)),  # clamped after the silu
+        (SITU, ExpertOptions("situ", True)),
+        (SITU | {"gemm1_alpha": None}, ExpertOptions("situ", True)),
     ],
 )
 def test_activations_are_translated(fields, expected):
@@ -40,10 +44,14 @@ def test_activations_are_translated(fields, expected):
     ("fields", "reason"),
     [
         ({"activation": "silu_rounded"}, "silu_rounded"),
-        ({"gemm1_clamp_limit": 7.0}, "gemm1_clamp_limit=7.0"),  # this clamps after the activation
+        ({"gemm1_clamp_limit": 7.0, "is_gated": False}, "gemm1_clamp_limit=7.0"),
         ({"activation": "gelu", "swiglu_limit": 10.0}, "swiglu_limit=10.0"),
         (OAI | {"gemm1_alpha": 1.0}, "gemm1_alpha=1.0"),
         (OAI | {"gemm1_beta": 0.0}, "gemm1_beta=0.0"),
+        (SITU | {"gemm1_alpha": 2.0}, "gemm1_alpha=2.0"),
+        (SITU | {"gemm1_clamp_limit": 7.0}, "gemm1_clamp_limit=7.0"),
+        (SITU | {"gemm1_clamp_limit": None}, "activation='situ', gemm1_alpha=4.0$"),
+        (SITU | {"is_gated": False}, "activation='situ'"),
     ],
 )
 def test_other_activations_are_refused_by_name(fields, reason):

@@ -13,6 +13,7 @@ import urllib.request
 
 import pytest
 
+from cute_kernels.specs.linear import LinearSpec
 from tests.gpu.support import has_gpu
 from tests.serving import checkpoints, vllm_engine
 from tests.serving.agreement import NEW_TOKENS, PROMPTS, assert_agree
@@ -23,7 +24,6 @@ pytestmark = [
     pytest.mark.skipif(not has_gpu(), reason="needs a Hopper or Blackwell GPU"),
 ]
 
-OURS = [{"experts": "CuteMoeExperts", "takes_logits": True}] * checkpoints.LAYERS
 START_UP_LINE = "cute-moe runs 2 of 2 MoE layers: model.layers.{0-1}.mlp.experts."
 FAMILIES = ["bf16", "fp16", "shared_expert", "fp8_block", "fp8_tensor", "fp8_channel", "int8"]
 FAMILIES += ["int4", "nvfp4_modelopt", "gpt_oss"]
@@ -33,10 +33,13 @@ STOCK_OPTIONS = {"int4": {"moe_backend": "triton"}}
 COMPARED_IN_BF16 = ["nvfp4_modelopt"]
 
 
-def assert_served_by_us(result):
-    assert result["layers"] == OURS
+def assert_served_by_us(result, fuses_gate=True):
+    ours = {"experts": "CuteMoeExperts", "routes": True, "fuses_gate": fuses_gate}
+    assert result["layers"] == [ours] * checkpoints.LAYERS
     at_start, at_end = result["kernels"]
-    assert 0 < at_start == at_end, "our kernels are to be loaded before the first request"
+    assert at_start
+    assert at_start == at_end, "our kernels are to be loaded before the first request"
+    assert (LinearSpec.__name__ in at_end) == fuses_gate
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -51,10 +54,10 @@ def test_it_agrees_with_stock_eagerly_with_graphs_and_compiled(tmp_path, name):
 
     assert START_UP_LINE in log
     assert "cute-moe runs" not in stock_log
-    assert stock_eager["kernels"] == [0, 0]
+    assert stock_eager["kernels"] == [[], []]
     print("stock:", stock_eager["layers"][0]["experts"])
     for ours, stock in [(eager, stock_eager), (graphs, stock_eager), (compiled, stock_compiled)]:
-        assert_served_by_us(ours)
+        assert_served_by_us(ours, fuses_gate=name != "shared_expert")  # GLM calls its gate itself
         assert_agree(ours["together"], stock["together"], checkpoints.SCHEMES[name].quantizes_input)
 
 

@@ -1,6 +1,7 @@
 """The plug-in inside vLLM's own layer classes, with no engine. Ranks take turns on one GPU."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.llama4 import Llama4MoE
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -88,8 +91,18 @@ def test_every_format_is_read_where_vllm_loaded_it(name):
     assert_right(by_choices(layer, layer.method.moe_kernel, x, logits), checkpoint, x, logits)
 
 
-def test_the_first_call_loads_the_kernels_of_every_token_count():
-    layer = Layer(Checkpoint("bf16", intermediate=136))
+def random_gate(kind=GateLinear, **options):
+    """Returns a router's linear layer. Its values are small integers, so every order of summing agrees."""
+    with set_current_vllm_config(engine_config()):
+        gate = kind(HIDDEN, EXPERTS, **{"params_dtype": torch.bfloat16} | options)
+    for parameter in gate.parameters():
+        parameter.data.copy_(torch.randint_like(parameter, -2, 3) / 16)
+    return gate
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+def test_the_first_call_loads_the_kernels_of_every_token_count(has_gate):
+    layer = Layer(Checkpoint("bf16", intermediate=136), gate=random_gate() if has_gate else None)
     layer(*inputs(MOST_TOKENS), is_padding=torch.zeros(MOST_TOKENS, dtype=torch.bool))
     loaded = set(driver.device(0)._functions)
     for tokens in [*range(1, 20), 33, 100]:
@@ -176,8 +189,73 @@ def test_a_rule_that_is_not_ours_gives_its_ids():
     assert_right(layer(x, logits), checkpoint, x, -logits)
 
 
-def test_padding_goes_to_no_expert():
-    layer, (x, logits), is_padding = Layer(Checkpoint("bf16")), inputs(16), torch.arange(16) >= 13
+@pytest.mark.parametrize("tokens", [1, 37, MOST_TOKENS])
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": True}, {"out_dtype": torch.float32}, {"kind": ReplicatedLinear}]
+)
+def test_a_plain_gate_is_fused(options, tokens):
+    checkpoint, gate = Checkpoint("bf16"), random_gate(**options)
+    layer, x = Layer(checkpoint, gate=gate), torch.randint(-255, 256, (tokens, HIDDEN)).bfloat16() / 128
+    router = Router(TOP_K, weight=gate.weight, weight_bias=gate.bias, round_logits="out_dtype" not in options)
+    assert layer.method._routing.options == router._options
+    with mock.patch.object(gate, "forward", side_effect=AssertionError("vLLM ran the gate")):
+        assert_right(layer(x, x), checkpoint, x, None, router)
+        gate.weight = torch.nn.Parameter(gate.weight.flip(0), requires_grad=False)
+        assert_right(layer(x, x), checkpoint, x, None, dataclasses.replace(router, weight=gate.weight))
+    assert layer.runner.gate is gate
+
+
+def test_expert_parallel_ranks_fuse_the_whole_gate():
+    checkpoint, gate = Checkpoint("bf16"), random_gate()
+    x = torch.randint(-255, 256, (MOST_TOKENS, HIDDEN)).bfloat16() / 128
+    ranks = [Layer(checkpoint, engine_config(EXPERT_PARALLEL), rank, world=2, gate=gate) for rank in range(2)]
+    assert all(layer.method.fuses_gate for layer in ranks)
+    total = sum(layer(x, x).float() for layer in ranks)
+    assert_right(total, checkpoint, x, None, Router(TOP_K, weight=gate.weight))
+
+
+class NegatedGate(ReplicatedLinear):
+    def forward(self, x):
+        return super().forward(-x)
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        ({"kind": NegatedGate}, {}),
+        ({"bias": True, "skip_bias_add": True}, {}),
+        ({}, {"lora_config": LoRAConfig(target_modules=["gate"])}),
+    ],
+)
+def test_any_other_gate_stays_vllms(options, config):
+    checkpoint, gate, (x, _) = Checkpoint("bf16"), random_gate(**options), inputs()
+    layer = Layer(checkpoint, engine_config(**config), gate=gate)
+    assert (layer.method.is_monolithic, layer.method.fuses_gate) == (True, False)
+    assert_right(layer(x, x), checkpoint, x, gate(x)[0])
+
+
+SITU = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+
+
+@pytest.mark.parametrize(
+    ("options", "ours"),
+    [
+        ({"activation": "swiglustep"}, {"activation": "swiglu_step", "limit": 7.0}),
+        ({"activation": "swiglustep", "swiglu_limit": 0.5}, {"activation": "swiglu_step", "limit": 0.5}),
+        (SITU, {"activation": "situ"}),
+    ],
+)
+def test_activations_with_bounds_are_translated(options, ours):
+    checkpoint, (x, logits) = Checkpoint("bf16"), inputs()
+    layer, x = Layer(checkpoint, **options), 8 * x  # so that the bounds matter
+    assert experts_class(layer) == "CuteMoeExperts"
+    assert_right(layer(x, logits), checkpoint, x, logits, **ours)
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+def test_padding_goes_to_no_expert(has_gate):
+    layer = Layer(Checkpoint("bf16"), gate=random_gate() if has_gate else None)
+    (x, logits), is_padding = inputs(16), torch.arange(16) >= 13
     expected = layer(x, logits).masked_fill(is_padding[:, None], 0)
     x[13:] = torch.nan
     assert torch.equal(layer(x, logits, is_padding), expected)
@@ -239,7 +317,7 @@ def test_batched_ranks_sum_to_the_whole(name, on_input):
     [
         ({"lora_config": LoRAConfig()}, {}, "they have LoRA adapters"),
         ({"kernel": {"moe_backend": "triton"}}, {}, "--moe-backend asks for triton"),
-        ({}, {"activation": "swiglustep"}, "activation='swiglustep'"),
+        ({}, SITU | {"activation_situ_beta": 1.0}, "their situ has the bounds (1.0, 25.0)"),
     ],
 )
 def test_a_layer_that_we_cannot_serve_stays_vllms_and_says_why(config, options, reason):

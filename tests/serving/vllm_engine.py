@@ -69,7 +69,11 @@ def decode(llm, prompts):
 def describe_layers(model):
     methods = [module.quant_method for module in model.modules() if hasattr(module, "w13_weight")]
     return [
-        {"experts": type(method.moe_kernel.fused_experts).__name__, "takes_logits": method.is_monolithic}
+        {
+            "experts": type(method.moe_kernel.fused_experts).__name__,
+            "routes": method.is_monolithic,
+            "fuses_gate": getattr(method, "fuses_gate", False),
+        }
         for method in methods
     ]
 
@@ -77,7 +81,7 @@ def describe_layers(model):
 def loaded_kernels():
     from launch.runtime import driver
 
-    return len(driver.device(0)._functions)
+    return sorted(type(spec).__name__ for spec in driver.device(0)._functions)
 
 
 def run_job(job):

@@ -60,10 +60,8 @@ class Checkpoint:
         """Returns its values in bf16."""
         with torch.device("cpu"):
             *first, w2 = (self._values(stored) for stored in self.matrices.values())
-        activation = "silu" if self.gated else "relu2"
-        return Experts(
-            torch.cat(first, 1).cuda(), w2.cuda(), gated=self.gated, activation=activation, **options
-        )
+        options = {"activation": "silu" if self.gated else "relu2"} | options
+        return Experts(torch.cat(first, 1).cuda(), w2.cuda(), gated=self.gated, **options)
 
     def _values(self, stored):
         return checkpoints.dequantized(stored, self.scheme).bfloat16()

@@ -7,6 +7,10 @@ from launch.problem.weights import ExpertOptions
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "relu2")
 _MODIFIERS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
+# SGLang passes situ's two bounds in these fields. Without the first it assumes ours; without the second, up
+# has no bound.
+_SITU_DEFAULTS = {"gemm1_alpha": SITU_GATE_BOUND}
+_SITU_BOUNDS = {"gemm1_alpha": SITU_GATE_BOUND, "gemm1_clamp_limit": SITU_UP_BOUND}
 
 
 def activation_of(config: Any) -> ExpertOptions:
@@ -26,12 +30,9 @@ def activation_of(config: Any) -> ExpertOptions:
         if is_oai and config.gemm1_clamp_limit is not None:
             layout = "interleaved" if config.gate_up_interleaved else "gate_up"
             return options._replace(activation="swiglu_oai", layout=layout, limit=config.gemm1_clamp_limit)
-    situ_bounds = {"gemm1_alpha": SITU_GATE_BOUND, "gemm1_clamp_limit": SITU_UP_BOUND}
-    if (
-        config.activation == "situ"
-        and config.is_gated
-        and {"gemm1_alpha": SITU_GATE_BOUND} | given == situ_bounds
-    ):
-        return options
+    if config.activation == "situ" and config.is_gated:
+        bounds = _SITU_DEFAULTS | given
+        if bounds == _SITU_BOUNDS:
+            return options
     modifiers = "".join(f", {name}={value}" for name, value in given.items())
     raise ValueError(f"the kernels lack activation={config.activation!r}{modifiers}")

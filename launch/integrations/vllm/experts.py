@@ -29,7 +29,7 @@ from launch.arguments.operands import operands_of
 from launch.integrations.serving.warming import warm_up
 from launch.integrations.vllm.arguments import activation_constants, translate
 from launch.integrations.vllm.routing import FusedRouting
-from launch.ops.workspace import most_batch_scratch, most_scratch
+from launch.ops.workspace import most_batch_scratch, most_block_scratch
 from launch.problem.layer import Constraints
 from launch.problem.weights import ExpertOptions, Weights, check_weights
 from launch.runtime.constants import int32_constant
@@ -75,8 +75,8 @@ class _Experts(FusedMoEExpertsModular):
     ) -> tuple[Tensors, ExpertOptions]:
         return translate(w1, w2, self.moe_config.activation, weights_input, -1, expert_map, self._config)
 
-    def _weights(self, w1: Tensor, w2: Tensor) -> Weights:
-        tensors, options = self._translate(w1, w2)
+    def _weights(self, w1: Tensor, w2: Tensor, expert_map: Tensor | None = None) -> Weights:
+        tensors, options = self._translate(w1, w2, expert_map)
         return check_weights(operands_of(tensors), options)
 
     def _warm_up(self, kind: Hashable, call: Callable[[], object], most_tokens: int) -> None:
@@ -92,7 +92,7 @@ class _Experts(FusedMoEExpertsModular):
 class CuteMoeExperts(_Experts):
     """Takes rows of tokens, and returns their weighted sums. An id of -1 marks padding."""
 
-    _sized_for = 0, 0  # the tokens, and the choices for each, that `_scratch_bytes` serves
+    _sized_for = 0, 0, False  # the `top_k`, `tokens` and `makes_logits` that `_scratch_bytes` serves
 
     @staticmethod
     def activation_format() -> Any:
@@ -106,11 +106,19 @@ class CuteMoeExperts(_Experts):
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
 
-    def _size_workspace(self, w1: Tensor, w2: Tensor, tokens: int, top_k: int) -> None:
+    def _size_workspace(
+        self,
+        w1: Tensor,
+        w2: Tensor,
+        tokens: int,
+        top_k: int,
+        expert_map: Tensor | None = None,
+        makes_logits: bool = False,
+    ) -> None:
         """Asks for the largest call's scratch from the start, since vLLM locks its workspace's size."""
-        wanted = max(tokens, self._most_tokens), top_k
+        wanted = top_k, max(tokens, self._most_tokens), makes_logits
         if wanted != self._sized_for:
-            self._scratch_bytes = most_scratch(self._weights(w1, w2), top_k, wanted[0])
+            self._scratch_bytes = most_block_scratch(self._weights(w1, w2, expert_map), *wanted, shared=None)
             self._sized_for = wanted
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> Any:
@@ -147,20 +155,20 @@ class CuteMoeExperts(_Experts):
         self._warm_up((topk_ids.dtype, top_k), call, ceil_div(most_rows, top_k))
         call()
 
-    def route_and_apply(self, layer: Any, x: Tensor, logits: Tensor, routing: FusedRouting) -> Tensor:
-        """Runs the whole layer from its logits, with no prepare or finalize step."""
-        w1, w2 = layer.w13_weight, layer.w2_weight
-        self._size_workspace(w1, w2, len(x), routing.options.top_k)
+    def route_and_apply(self, layer: Any, x: Tensor, logits: Tensor | None, routing: FusedRouting) -> Tensor:
+        """Runs the whole layer, with no prepare or finalize step. Without logits, it computes the gate too."""
+        w1, w2, makes_logits = layer.w13_weight, layer.w2_weight, logits is None
+        self._size_workspace(w1, w2, len(x), routing.options.top_k, layer.expert_map, makes_logits)
         (workspace,) = current_workspace_manager().get_simultaneous(((self._scratch_bytes,), torch.uint8))
         tensors, options = self._translate(w1, w2, layer.expert_map, layer.apply_router_weight_on_input)
-        tensors.update(logits=logits, bias=routing.bias, workspace=workspace)
+        tensors.update(routing.tensors(logits), workspace=workspace)
 
         def call(padding: Tensor | None) -> Tensor:
             return run_layer(x, tensors | {"padding": padding}, options, routing.options, self._constraints)
 
         padding = get_moe_padding_mask(len(x))
-        self._warm_up("one token", lambda: call(None), 1)
-        self._warm_up(("logits", padding is None), lambda: call(padding), self._most_tokens)
+        self._warm_up(("one token", makes_logits), lambda: call(None), 1)
+        self._warm_up(("any count", makes_logits, padding is None), lambda: call(padding), self._most_tokens)
         return call(padding if len(x) > 1 else None)  # one token starts sooner without, and is not padded
 
 

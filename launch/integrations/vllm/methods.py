@@ -35,7 +35,7 @@ class Served(FusedMoEMethodBase):
     def take_over(self) -> None:
         """Finishes what the constructor of vLLM's method began."""
         self.experts_cls = CuteMoeBatchedExperts if self.moe.activation_format.is_batched else CuteMoeExperts
-        self._engine_config = get_current_vllm_config()
+        self.engine_config = get_current_vllm_config()
         if self.quant == "int8_channel":  # the back end under which INT8 weights are left alone
             self.int8_backend: Any = type(self.int8_backend).TRITON
 
@@ -58,7 +58,7 @@ class Served(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._build_kernel(layer)
-        self._routing = fused_routing(layer, self._engine_config, self.moe_quant_config)
+        self._routing = fused_routing(layer, self.engine_config, self.moe_quant_config)
 
     def _build_kernel(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
@@ -67,6 +67,11 @@ class Served(FusedMoEMethodBase):
     def is_monolithic(self) -> bool:
         """Returns whether vLLM is to hand over the logits, and not its own choices."""
         return self._routing is not None
+
+    @property
+    def fuses_gate(self) -> bool:
+        """Returns whether the kernels also make the logits, so that vLLM need not."""
+        return self._routing is not None and self._routing.gate is not None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
         return self.moe_kernel.apply(
@@ -82,7 +87,9 @@ class Served(FusedMoEMethodBase):
             **shared,
         )
 
-    def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None) -> Tensor:
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor | None, input_ids: Any = None
+    ) -> Tensor:
         return self.moe_kernel.fused_experts.route_and_apply(layer, x, router_logits, self._routing)
 
 

@@ -17,6 +17,8 @@ HOOKS = [
     f"{_MOE}.modular_kernel:FusedMoEActivationFormat.PaddedStandard",
     f"{_MOE}.oracle.base:make_moe_kernel",
     f"{_MOE}.router.base_router:get_moe_padding_mask",
+    f"{_MOE}.router.gate_linear:GateLinear",
+    f"{_MOE}.runner.moe_runner:MoERunner._forward_impl",
     "vllm.config.quantization:user_activation_override",
     "vllm.envs:environment_variables",
     "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection",
@@ -39,9 +41,11 @@ def _around(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 def _create_and_report(create_model: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     from vllm.logger import init_logger
 
+    from launch.integrations.vllm.gates import hand_over_gates
     from launch.integrations.vllm.selection import outcomes
 
     model = create_model(*arguments, **keywords)
+    hand_over_gates(model)
     init_logger("vllm.cute_moe").info_once("%s", summary(outcomes(model)))
     return model
 
@@ -52,11 +56,14 @@ def install() -> None:
     check_hooks("vllm", TESTED_VERSIONS, HOOKS)
     from vllm import envs
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+    from launch.integrations.vllm.gates import run_runner
     from launch.integrations.vllm.selection import choose_method
 
     _around(RoutedExperts, "_get_quant_method", choose_method)
+    _around(MoERunner, "_forward_impl", run_runner)
     _around(BaseModelLoader, "create_model", _create_and_report)
     # Back ends pad the hidden size differently, so their compiled graphs must not share a cache entry.
     envs.environment_variables["CUTE_MOE"] = lambda: launch.__version__

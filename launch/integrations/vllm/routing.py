@@ -2,14 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 
+from launch.arguments.names import Tensors
 from launch.problem.routing import RouterOptions
 
 _SCORINGS = {"sqrtsoftplus": "sqrt_softplus"}  # those whose names differ
@@ -18,10 +22,14 @@ _SCORINGS = {"sqrtsoftplus": "sqrt_softplus"}  # those whose names differ
 class FusedRouting(NamedTuple):
     options: RouterOptions
     router: Any
+    gate: Any  # the router's linear layer, if the kernels can compute it, or else None
 
-    @property
-    def bias(self) -> Tensor | None:
-        return getattr(self.router, "e_score_correction_bias", None)
+    def tensors(self, logits: Tensor | None) -> Tensors:
+        """Returns what a call routes by: the logits, or without them the gate's parameters as they are now."""
+        bias = getattr(self.router, "e_score_correction_bias", None)
+        if logits is None:
+            return {"bias": bias, "router_weight": self.gate.weight, "router_weight_bias": self.gate.bias}
+        return {"bias": bias, "logits": logits}
 
 
 def _rule_of(router: Any) -> RouterOptions | None:
@@ -45,6 +53,19 @@ def _rule_of(router: Any) -> RouterOptions | None:
     group_scoring = "max" if router.e_score_correction_bias is None else "top2"
     return rule._replace(
         groups=router.num_expert_group, top_groups=router.topk_group, group_scoring=group_scoring
+    )
+
+
+def _has_plain_gate(runner: Any) -> bool:
+    """Returns whether the runner makes its logits by an unquantised linear layer of the input's type."""
+    gate, moe = runner.gate, runner.moe_config
+    return (
+        type(gate) in (GateLinear, ReplicatedLinear)  # a subclass may compute anything
+        and type(gate.quant_method) is UnquantizedLinearMethod
+        and (gate.weight.dtype, gate.weight.shape) == (moe.in_dtype, (moe.num_experts, moe.hidden_dim))
+        and getattr(gate, "out_dtype", None) in (None, moe.in_dtype, torch.float32)
+        and not gate.skip_bias_add
+        and runner.shared_expert_gate is None  # vLLM joins that one to the gate
     )
 
 
@@ -72,4 +93,7 @@ def fused_routing(layer: Any, engine_config: Any, quant_config: Any) -> FusedRou
         rule.check_experts(layer.global_num_experts)
     except ValueError:
         return None
-    return FusedRouting(rule, runner.router)
+    if engine_config.lora_config or not _has_plain_gate(runner):  # adapters may wrap the gate later
+        return FusedRouting(rule, runner.router, None)
+    rounds = getattr(runner.gate, "out_dtype", None) != torch.float32
+    return FusedRouting(rule._replace(round_logits=rounds), runner.router, runner.gate)
