@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.specs.matmul import ACTIVATIONS
-from launch.problem.weights import DEFAULT_LIMITS, LAYOUTS, ONLY_GATED, ExpertOptions
+from launch.problem.weights import DEFAULT_LIMITS, LAYOUTS, ExpertOptions
 from launch.reference.layer import activate
 
 _TOLERANCE = 1e-5  # the two GELUs differ by 5e-4
@@ -21,9 +21,11 @@ def _probe(columns: int) -> Tensor:
 
 
 def _exists(options: ExpertOptions) -> bool:
-    if options.activation in DEFAULT_LIMITS:
-        return options.limit is not None
-    return options.activation not in ONLY_GATED or (options.gated and options.limit is None)
+    try:
+        options.check()
+    except ValueError:
+        return False
+    return True
 
 
 def identify(
@@ -41,7 +43,7 @@ def identify(
     wanted = function(probe.to(device, copy=True)).to(probe)
     forms = itertools.product([None, *limits], LAYOUTS) if gated else [(None, LAYOUTS[0])]
     for (limit, layout), name in itertools.product(forms, ACTIVATIONS):
-        options = ExpertOptions(name, gated, layout, limit)
+        options = ExpertOptions(name, gated, layout, limit or DEFAULT_LIMITS.get(name))
         if _exists(options):
             ours = activate(probe, options)
             if ours.shape == wanted.shape and torch.allclose(ours, wanted, _TOLERANCE, _TOLERANCE):

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -184,7 +183,8 @@ def _shared_choices(
         return ids, torch.ones_like(first, dtype=torch.float32)
     if isinstance(x, Quantized):
         raise TypeError("x is Quantized, but shared_gate multiplies it in 16 bits")
-    return ids, torch.sigmoid(_widen(x) @ gate.to(_widen(x).dtype).reshape(-1, 1))
+    wide = _widen(x)
+    return ids, torch.sigmoid(wide @ gate.to(wide.dtype).reshape(-1, 1))
 
 
 def _count_choices(expert_load: Tensor, topk_ids: Tensor, num_tokens: Tensor | None) -> None:
@@ -222,13 +222,28 @@ def fused_moe(
     experts: Experts,
     router: Router,
     *,
+    out: Tensor | None = None,
     out_ids: Tensor | None = None,
     out_weights: Tensor | None = None,
-    **keywords: Any,
+    shared: Tensor | None = None,
+    num_tokens: Tensor | None = None,
+    shared_expert: Experts | None = None,
+    shared_gate: Tensor | None = None,
+    expert_load: Tensor | None = None,
 ) -> Tensor:
-    """Routes the tokens, and calls `fused_experts` with the other keywords."""
     ids, weights = route(_logits(x, router) if logits is None else logits, router)
     for report, values in [(out_ids, ids), (out_weights, weights)]:
         if report is not None:
             report.copy_(values)
-    return fused_experts(x, ids, weights, experts, **keywords)
+    return fused_experts(
+        x,
+        ids,
+        weights,
+        experts,
+        out=out,
+        shared=shared,
+        num_tokens=num_tokens,
+        shared_expert=shared_expert,
+        shared_gate=shared_gate,
+        expert_load=expert_load,
+    )

@@ -42,31 +42,40 @@ def clamped(gate, up):
     return functional.silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)
 
 
+def step(limit):
+    return lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def situ(gate_bound):
+    return lambda g, u: gate_bound * (g / gate_bound).tanh() * g.sigmoid() * 25 * (u / 25).tanh()
+
+
 def oai(alpha):
     return lambda g, u: (g := g.clamp(max=1.5)) * (alpha * g).sigmoid() * (u.clamp(-1.5, 1.5) + 1)
 
 
 @pytest.mark.parametrize(
-    "form",
+    ("form", "activation"),
     [
-        {"act": "gelu", "dtype": torch.float16},
-        {"act": "gelu_pytorch_tanh", "dtype": torch.float16},
-        {"act": "relu2", "has_gate": False},
-        {"is_transposed": True},
-        {"gate": clamped},
-        {"gate": oai(1.702), "has_bias": True},
-        {"act": "relu", "gate": lambda up, gate: functional.silu(gate.float()) * up},
+        ({"act": "gelu", "dtype": torch.float16}, "gelu"),
+        ({"act": "gelu_pytorch_tanh", "dtype": torch.float16}, "gelu_tanh"),
+        ({"act": "relu2", "has_gate": False}, "relu2"),
+        ({"is_transposed": True}, "silu"),
+        ({"gate": clamped}, "silu"),
+        ({"gate": oai(1.702), "has_bias": True}, "swiglu_oai"),
+        ({"act": "relu", "gate": lambda up, gate: functional.silu(gate.float()) * up}, "silu"),
+        ({"gate": step(1.5)}, "swiglu_step"),
+        ({"gate": situ(4)}, "situ"),
     ],
-    ids=["gelu", "gelu_tanh", "ungated", "transposed", "clamped", "oai", "up first"],
+    ids=["gelu", "gelu_tanh", "ungated", "transposed", "clamped", "oai", "up first", "step", "situ"],
 )
-def test_the_function_is_found_from_its_values(device, form):
+def test_the_function_is_found_from_its_values(device, form, activation):
     module, (ids, weights) = make_module(device, **form), choices_on(device, 40, COUNT + 1)
     x = randn(device, 40, HIDDEN, dtype=module.down_proj.dtype)
     actual, held = module(x, ids, weights), ids < COUNT  # a remote expert's id is the local count
     exact = batched_mm_experts_forward(module.double(), x.double(), ids * held, weights.double() * held)
     assert error_of(actual, exact) < TOLERANCE[x.dtype]
-    if "gelu" in form.get("act", ""):  # too near each other for the error to tell
-        assert module._cute_moe.activation == form["act"].replace("_pytorch", "")
+    assert module._cute_moe.activation == activation  # some are too near each other for the error to tell
 
 
 def refusal(module):
@@ -81,7 +90,8 @@ def refusal(module):
         ({"act": "relu"}, "_apply_gate, with act_fn=ReLU(), computes none"),
         ({"act": "mish", "has_gate": False}, "act_fn computes none"),
         ({"gate": oai(1.7)}, "computes none"),
-        ({"gate": lambda g, u: functional.silu(g).clamp(max=1.5) * u.clamp(-1.5, 1.5)}, "computes none"),
+        ({"gate": lambda g, u: functional.silu(g).clamp(max=1.5) * u}, "computes none"),
+        ({"gate": situ(5)}, "computes none"),
         ({"gate": lambda g, u: functional.silu(g) * u.clamp(-1e4, 1e4)}, "computes none"),
         ({"act": "prelu"}, "its parameter act_fn.weight"),
         ({"dtype": torch.float32}, "w2 is float32"),

@@ -52,6 +52,8 @@ def test_the_arguments_are_in_vllms_order():
         ("silu", {"gemm1_clamp_limit": 1.5}, {"limit": 1.5}),
         ("gelu_pytorch_tanh", {}, {"activation": "gelu_tanh"}),
         ("relu2_no_mul", {}, {"activation": "relu2", "gated": False}),
+        ("swiglustep", {"gemm1_clamp_limit": 1.5}, {"activation": "swiglu_step", "limit": 1.5}),
+        ("situ", {}, {"activation": "situ"}),
         (Activation.SWIGLUOAI, {}, {"activation": "swiglu_oai", "layout": "interleaved"}),
         (
             "swigluoai_uninterleave",
@@ -141,7 +143,8 @@ def ask(inter=128, dtype=torch.bfloat16, **keywords):
     [
         ({"inter": 100}, "I=100 must be a positive multiple of 8"),
         ({"dtype": torch.float32}, "w2 is float32"),
-        ({"activation": "situ"}, "activation='situ'"),
+        ({"activation": "mish"}, "activation='mish'"),
+        ({"activation": "situ", "quant_config": config(gemm1_clamp_limit=7.0)}, "'situ' takes no limit"),
         ({"activation": "swigluoai_uninterleave"}, "gemm1_alpha=None"),
         (
             {"activation": "swigluoai_uninterleave", "quant_config": config(**OAI)},
