@@ -23,8 +23,9 @@ def tactics_for(model: Model, gpu: Gpu) -> list[Tactic]:
     """Returns all that the cost model or the profiler can pick, or a table names, on this architecture."""
     tiles = default_tiles(gpu, model.shape) + unproven_tiles(gpu, model.shape)
     tactics = [Tactic(gemm1=tile, gemm2=tile) for tile in tiles]
+    shapes = model.shape, model.shape._replace(shared_expert=False)  # a block may use either's table
     for key, buckets in tables.read_all().items():
-        if (key.shape, key.gpu.arch) == (model.shape, gpu.arch):
+        if key.shape in shapes and key.gpu.arch == gpu.arch:
             tactics += [entry.tactic for entry, _ in buckets.values()]
     return list(dict.fromkeys(tactics))
 
@@ -43,6 +44,8 @@ def main(
     expect_choice("--arch", name, _GPUS)
     if norm_quant and not ranks:
         raise ValueError("--norm-quant needs --ranks")
+    if presorted and model.block:
+        raise ValueError("--presorted is for the GEMMs that are called alone, and not for --block")
     gpu = _GPUS[name]
     extras = kernels.Extras(presorted, nondeterministic, ranks, norm_quant)
     specs = kernels.for_serving(model, tactics_for(model, gpu), extras, gpu)

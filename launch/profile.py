@@ -26,7 +26,8 @@ def profile(
 
     The arguments are the command's: `options` are `experts`, `top_k`, `hidden`, `intermediate`,
     `activation`, `gated`, `bias`, `tp`, `ep`, `dtype`, `quant`, `input_quant`, `group_size`,
-    `zero_points`, `static`, `ue8m0` and `smooth`. With no GPU nothing is timed or saved.
+    `zero_points`, `static`, `ue8m0`, `smooth`, `block` and `shared_intermediate`. With no GPU nothing is
+    timed or saved.
     """
     location = None if out is None else Path(out).expanduser()
     return profiler.run(models.resolve(model, **options), buckets, location, lambda *_: None)

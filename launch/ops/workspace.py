@@ -11,6 +11,7 @@ from launch.arguments.operands import Operand
 from launch.ops import coverage, dispatch
 from launch.planning.plan import Plan
 from launch.planning.rows import scratch_rows
+from launch.planning.stages.linear import scratch_products
 from launch.problem.activations import Input
 from launch.problem.batches import BatchProblem
 from launch.problem.finalize import Finalize
@@ -75,10 +76,9 @@ def most_block_scratch(
 ) -> int:
     """Returns the same for calls that may also run a router's linear layer and a gated shared expert."""
     extras = Plan()
-    extras.scratch("logits", 4 * tokens * weights.experts if makes_logits else 0)
+    scratch_products(extras, tokens, weights.experts if makes_logits else 0, has_gate=shared is not None)
     if shared is None:
         return extras.scratch_bytes() + most_scratch(weights, top_k, tokens)
-    extras.scratch("gates", 4 * tokens)
 
     def with_shared(has_gate: bool) -> int:
         if together := joined(weights, shared, top_k, has_gate):

@@ -19,7 +19,8 @@ class Measurement(NamedTuple):
     tokens: int
     us: float
     floor_us: float
-    grouped_mm_us: float | None  # only in bf16: in fp16 `torch._grouped_mm` cannot be captured
+    # Only for routed experts in bf16: in fp16 `torch._grouped_mm` cannot be captured.
+    grouped_mm_us: float | None
     host_us: float
     tactic: str
     profiled: bool
@@ -42,9 +43,11 @@ def measure(
 ) -> Measurement:
     workload = Workload(model, tokens, [skewed])
     ours = workload.calls(fused_experts, deterministic=deterministic)
-    others = [workload.calls(grouped_mm_experts)] if model.shape.dtype == "bfloat16" else []
+    has_baseline = model.shape.dtype == "bfloat16" and model.shared_model is None
+    others = [workload.calls(grouped_mm_experts)] if has_baseline else []
     us, *baseline = race([ours, *others], _SECONDS)
-    choice = explain(tokens, workload.batches[0].experts, model.top_k)
+    shared_expert = workload.shared[0].get("shared_expert")
+    choice = explain(tokens, workload.batches[0].experts, model.top_k, shared_expert=shared_expert)
     return Measurement(
         tokens=tokens,
         us=us,

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, Tim
 from rich.progress import Progress as Bars
 from rich.table import Table
 
+from cute_kernels.specs.matmul import ACTIVATIONS
 from launch.formats import FORMATS
 from launch.profiling.models import DEFAULT_PRESET, PRESETS, Model, resolve
 from launch.profiling.profiler import Progress, check_buckets
@@ -29,7 +30,7 @@ _MODEL_OPTIONS = {
     "top_k": _option(int, "Experts for each token."),
     "hidden": _option(int, "Hidden size."),
     "intermediate": _option(int, "An expert's intermediate size, over all ranks."),
-    "activation": _option(str, "silu, gelu, gelu_tanh, relu2 or swiglu_oai."),
+    "activation": _option(str, f"One of {', '.join(ACTIVATIONS)}."),
     "gated": _option(bool, "Whether w13 holds gate and up rows."),
     "bias": _option(bool, "Whether the experts have biases."),
     "tp": _option(int, "Tensor-parallel ranks. It divides the intermediate size."),
@@ -45,6 +46,10 @@ _MODEL_OPTIONS = {
     "static": _option(bool, "Whether FP8 activations have static scales."),
     "ue8m0": _option(bool, "Whether block scales are stored as exponents."),
     "smooth": _option(bool, "Whether h has a smoothing vector."),
+    "block": _option(bool, "Whether calls also run the router's linear layer and the shared expert."),
+    "shared_intermediate": _option(
+        int, "With --block, the shared expert's intermediate size over all ranks."
+    ),
 }
 
 _ALLREDUCE_HELP = "Under torchrun: the allreduce at the model's hidden size, in place of the layer."
@@ -81,7 +86,8 @@ def describe(model: Model) -> str:
     shape = model.shape
     held = f" ({shape.local_experts} here)" if model.ep > 1 else ""
     sizes = f"top-{shape.top_k}, H {shape.hidden}, I {shape.intermediate}"
-    return f"{shape.experts} experts{held}, {sizes}, {shape.activation}, {shape.dtype}"
+    shared = f", a shared expert with I {model.shared_intermediate}" if model.shared_model else ""
+    return f"{shape.experts} experts{held}, {sizes}{shared}, {shape.activation}, {shape.dtype}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -38,6 +38,10 @@ class Extras(NamedTuple):
     ranks: int | None = None
     norm_quant: str | None = None
 
+    @property
+    def deterministic_modes(self) -> list[bool]:
+        return [True, False] if self.nondeterministic else [True]
+
 
 class _Samples:
     """A model's arguments, on the meta device."""
@@ -45,9 +49,12 @@ class _Samples:
     def __init__(self, model: Model) -> None:
         self.model, self.dtype = model, getattr(torch, model.dtype)
         self.experts, self.router = model.make_experts("meta"), model.make_router("meta")
+        self.shared_expert = model.make_shared("meta")  # as keywords
+        self.counts = [None, torch.empty(1, dtype=torch.int32, device="meta")]
         self.x = self.rows(model.hidden, self.dtype)
         self.view = torch.empty(model.hidden, _SAMPLE_TOKENS, dtype=self.dtype, device="meta").T
         self.choices = self.rows(model.top_k, torch.int32), self.rows(model.top_k)
+        self.layer = partial(fused_experts, self.x, *self.choices, self.experts, **self.shared_expert)
         self.inputs: list[torch.Tensor | Quantized] = [self.x]
         w13 = self.experts._weights().w13
         if w13.takes_codes and (target := w13.input_format):
@@ -71,8 +78,7 @@ class _Samples:
 def _routing_calls(samples: _Samples, tactic: Tactic, extras: Extras) -> Iterator[Call]:
     """Yields a call for each type of routing input. The tiled GEMMs never see those, so one tile serves."""
     model, experts, router = samples.model, samples.experts, samples.router
-    counts = [None, torch.empty(1, dtype=torch.int32, device="meta")]
-    for floats, count in itertools.product([torch.float32, samples.dtype], counts):
+    for floats, count in itertools.product([torch.float32, samples.dtype], samples.counts):
         logits = samples.rows(model.experts, floats)
         given = [
             (samples.rows(model.top_k, ids), samples.rows(model.top_k, floats))
@@ -95,9 +101,8 @@ def _routing_calls(samples: _Samples, tactic: Tactic, extras: Extras) -> Iterato
 def _tiled_calls(samples: _Samples, tactic: Tactic, extras: Extras, gpu: Gpu) -> Iterator[Call]:
     """Yields a call for each way in which one tactic's GEMMs can be used."""
     experts, tactic = samples.experts, replace(tactic, decode=False)
-    modes = [True, False] if extras.nondeterministic else [True]
     for x, shared, norm, deterministic in itertools.product(
-        samples.inputs, [None, samples.view], samples.norms(extras), modes
+        samples.inputs, [None, samples.view], samples.norms(extras), extras.deterministic_modes
     ):
         keywords = {"shared": shared, "norm": norm, "deterministic": deterministic, "tactic": tactic}
         yield partial(fused_experts, x, *samples.choices, experts, **keywords)
@@ -108,6 +113,29 @@ def _tiled_calls(samples: _Samples, tactic: Tactic, extras: Extras, gpu: Gpu) ->
     for rows in orders:
         yield partial(grouped_gemm1, samples.x, rows, experts, tactic=tactic)
         yield partial(grouped_gemm2, h, rows, experts, tactic=tactic)
+
+
+def _block_calls(samples: _Samples, tactics: Sequence[Tactic], extras: Extras) -> Iterator[Call]:
+    """Yields the calls of a whole block, whose router's weights have x's type or are fp32."""
+    block = partial(fused_moe, samples.x, None, samples.experts, **samples.shared_expert)
+    assert samples.router.weight is not None
+    routers = [samples.router, replace(samples.router, weight=samples.router.weight.float())]
+    paths: list[dict[str, Any]] = [{"tactic": replace(tactics[0], decode=decode)} for decode in (False, True)]
+    for shared, norm in itertools.product([None, samples.x], samples.norms(extras)):
+        call = partial(block, shared=shared, norm=norm)
+        for router, count, path in itertools.product(
+            routers, samples.counts, [*paths, {"batch_invariant": True}]
+        ):
+            yield partial(call, router, num_tokens=count, **path)
+        for tactic, deterministic in itertools.product(tactics, extras.deterministic_modes):
+            yield partial(call, samples.router, tactic=tactic, deterministic=deterministic)
+
+
+def _layer_calls(samples: _Samples, tactics: Sequence[Tactic], extras: Extras, gpu: Gpu) -> Iterator[Call]:
+    """Yields the calls of the routed experts alone, whole and in steps."""
+    yield from _routing_calls(samples, tactics[0], extras)
+    for tactic in tactics:
+        yield from _tiled_calls(samples, tactic, extras, gpu)
 
 
 def _over_ranks(problem: Problem, world: int | None) -> Iterator[Problem]:
@@ -124,15 +152,18 @@ def _over_ranks(problem: Problem, world: int | None) -> Iterator[Problem]:
 def _kernels_of(gpu: Gpu, model: Model, calls: Iterable[Call], world: int | None = None) -> set[KernelSpec]:
     problems = (problem for call in calls for problem in flow.rehearse(gpu, call).problems)
     variants = (variant for problem in problems for variant in _over_ranks(problem, world))
-    return {spec for variant in variants for spec in coverage.kernels(gpu, variant, MAX_ROWS // model.top_k)}
+    return {
+        spec for variant in variants for spec in coverage.kernels(gpu, variant, MAX_ROWS // model.shape.slots)
+    }
 
 
 def for_tactics(model: Model, tactics: Iterable[Tactic], gpu: Gpu = H100) -> set[KernelSpec]:
     """Returns what the profiler's `fused_experts` launches with these tactics, whatever its token count."""
     samples = _Samples(model)
-    layer = partial(fused_experts, samples.x, *samples.choices, samples.experts)
     calls = [
-        partial(layer, tactic=tactic, deterministic=mode) for tactic in tactics for mode in (True, False)
+        partial(samples.layer, tactic=tactic, deterministic=mode)
+        for tactic in tactics
+        for mode in (True, False)
     ]
     return _kernels_of(gpu, model, calls)
 
@@ -147,13 +178,13 @@ def for_allreduce(model: Model, extras: Extras, gpu: Gpu = H100) -> set[KernelSp
 def for_serving(model: Model, tactics: Sequence[Tactic], extras: Extras, gpu: Gpu = H100) -> set[KernelSpec]:
     """Returns what every call launches with any of the tactics, and its side inputs in their usual types."""
     samples = _Samples(model)
-    calls = list(_routing_calls(samples, tactics[0], extras))
-    calls += [call for tactic in tactics for call in _tiled_calls(samples, tactic, extras, gpu)]
+    calls = (
+        _block_calls(samples, tactics, extras) if model.block else _layer_calls(samples, tactics, extras, gpu)
+    )
     specs = _kernels_of(gpu, model, calls)
     if extras.ranks:
-        layer = partial(fused_experts, samples.x, *samples.choices, samples.experts, tactic=tactics[0])
         ends = [
-            partial(layer, shared=shared, norm=norm)
+            partial(samples.layer, shared=shared, norm=norm, tactic=tactics[0])
             for shared in (None, samples.x)
             for norm in samples.norms(extras)
         ]

@@ -64,12 +64,11 @@ class Model:
 
     @cached_property
     def shape(self) -> LayerShape:
+        """Returns the key of its table, which has the shared expert if that runs with the routed ones."""
         weights = self.make_experts("meta")._weights()
-        if shared := self.shared_model:
-            weights = (
-                joined(weights, shared.make_experts("meta")._weights(), self.top_k, self.shared_gate)
-                or weights
-            )
+        if self.shared_model:
+            shared = self.shared_model.make_experts("meta")._weights()
+            weights = joined(weights, shared, self.top_k, self.shared_gate) or weights
         return weights.shape(self.top_k)
 
     @cached_property
@@ -77,15 +76,8 @@ class Model:
         """Returns the shared expert as a layer of its own, if calls are to run one."""
         if not (self.block and self.shared_intermediate):
             return None
-        sizes = {
-            "experts": 1,
-            "top_k": 1,
-            "intermediate": self.shared_intermediate,
-            "groups": 1,
-            "top_groups": 1,
-            "ep": 1,
-        }
-        return dataclasses.replace(self, **sizes, weight_on_input=False, block=False)  # type: ignore[arg-type]
+        alone = dataclasses.replace(self, experts=1, top_k=1, groups=1, top_groups=1, ep=1, block=False)
+        return dataclasses.replace(alone, intermediate=self.shared_intermediate, weight_on_input=False)
 
     def _normal(self, device: torch.device | str, *size: int) -> torch.Tensor:
         tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)

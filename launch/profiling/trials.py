@@ -21,7 +21,7 @@ def _case(model: Model, tokens: int) -> tuple[Workload, Tensor]:
     workload = Workload(model, tokens, skews=(True, False))
     x, ids, weights, experts = workload.batches[0]
     exact_x = x if model.shape.operands.input.is_quantized else x.float()  # h's codes depend on its type
-    return workload, reference.fused_experts(exact_x, ids, weights, experts).float()
+    return workload, reference.fused_experts(exact_x, ids, weights, experts, **workload.shared[0]).float()
 
 
 def use_device(index: int) -> None:
@@ -47,11 +47,11 @@ def is_right(model: Model, tokens: int, tactic: Tactic) -> bool:
 def _agrees(model: Model, tokens: int, tactic: Tactic, deterministic: bool) -> bool:
     """Returns whether a tactic is right. Output and scratch start as NaN, so nothing stale can pass."""
     workload, expected = _case(model, tokens)
-    batch = workload.batches[0]
-    size = workspace_size(tokens, batch.experts, model.top_k)
+    batch, shared = workload.batches[0], workload.shared[0]
+    size = workspace_size(tokens, batch.experts, model.top_k, shared_expert=shared.get("shared_expert"))
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8, device=expected.device)
     out = torch.full_like(batch.x, torch.nan)
-    fused_experts(*batch, out=out, workspace=workspace, tactic=tactic, deterministic=deterministic)
+    fused_experts(*batch, **shared, out=out, workspace=workspace, tactic=tactic, deterministic=deterministic)
     errors, norms = (out - expected).norm(dim=1), expected.norm(dim=1)
     tolerance = model.shape.format.tolerance(out.dtype, model.input_quant)
     return bool((errors <= tolerance * (norms + norms.mean()) / 2).all())

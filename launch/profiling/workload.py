@@ -42,6 +42,11 @@ def _expert_bytes(experts: Experts) -> int:
     return sum(part[0].nbytes for part in parts if part is not None)
 
 
+def _row_flops(model: Model) -> int:
+    """Returns the arithmetic of one token in one expert."""
+    return 2 * model.hidden * (model.shape.w13_rows + model.intermediate)
+
+
 @functools.lru_cache(maxsize=1)
 def _weight_sets(model: Model, device: str) -> list[Experts]:
     first = model.make_experts(device)
@@ -68,7 +73,6 @@ class Workload:
         torch.manual_seed(tokens)
         sets = _weight_sets(model, device)
         local, expert_bytes = len(sets[0].w2), _expert_bytes(sets[0])
-        expert_elements = model.hidden * (model.shape.w13_rows + model.intermediate)
         most_bytes = expert_bytes * min(local, tokens * model.top_k / model.ep)
         count = max(2, len(sets), min(_MOST_BATCHES, math.ceil(_GRAPH_BYTES / most_bytes)))
 
@@ -84,11 +88,15 @@ class Workload:
             x = torch.randn(tokens, model.hidden, dtype=getattr(torch, model.dtype), device=device)
             weights = torch.randn(tokens, model.top_k, device=device).softmax(-1)
             self.batches.append(Batch(x, ids.int(), weights, sets[index % len(sets)]))
-        self.demand = Demand(
-            bytes=hit / count * expert_bytes + 4 * tokens * model.hidden,
-            flops=2 * rows / count * expert_elements,
-        )
+        self.shared = [model.make_shared(device) for _ in self.batches]  # each batch's keywords
+        moved = hit / count * expert_bytes + 4 * tokens * model.hidden
+        flops = rows / count * _row_flops(model)
+        if model.shared_model:  # under expert parallelism, the ranks share its tokens
+            moved += _expert_bytes(self.shared[0]["shared_expert"])
+            flops += tokens / model.ep * _row_flops(model.shared_model)
+        self.demand = Demand(moved, flops)
 
     def calls(self, layer: Callable[..., object], **options: object) -> list[Call]:
         """Returns a call of `layer`, which takes the arguments of `fused_experts`, for each batch."""
-        return [functools.partial(layer, *batch, **options) for batch in self.batches]
+        batches = zip(self.batches, self.shared, strict=True)
+        return [functools.partial(layer, *batch, **shared, **options) for batch, shared in batches]

@@ -52,10 +52,19 @@ def test_a_profile_is_used_by_the_next_import(profiles, shipped):
         check_layer(*make_inputs(tokens, experts, model.top_k), experts, tactic=None)
 
 
-@pytest.mark.parametrize("variant", ["fp8_block", "fp8_tensor static", "int8_channel smooth"])
-def test_the_profilers_trials_and_the_benchmark_serve_8_bit_formats(profiles, variant):
-    quant, *flags = variant.split()
-    model = models.resolve(PRESET, quant=quant, **dict.fromkeys(flags, True))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quant": "fp8_block"},
+        {"quant": "fp8_tensor", "static": True},
+        {"quant": "int8_channel", "smooth": True},
+        {"block": True, "shared_intermediate": 512},
+        {"block": True, "shared_intermediate": 1024},
+    ],
+    ids=str,
+)
+def test_the_profilers_trials_and_the_benchmark_serve_8_bit_formats_and_blocks(profiles, options):
+    model = models.resolve(PRESET, **options)
     with dry_run():
         tactic = explain(96, model.make_experts("meta"), model.top_k).tactic
     compiler.binaries(kernels.for_tactics(model, [tactic]), H100.arch)

@@ -1,5 +1,6 @@
 """The kernels that `launch.compile` lists, against those of the calls that docs/compiling.md promises."""
 
+import dataclasses
 import itertools
 import random
 
@@ -63,6 +64,34 @@ def test_every_promised_call_is_covered(name, tp, scheme):
     with dry_run() as specs:
         for tokens in COUNTS * 2:
             call_at_random(model, experts, router, tokens, pick)
+    assert set(specs) <= listed
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deepseek-v3", {"tp": 8, "quant": "fp8_block"}),
+        ("qwen3-next", {"ep": 4}),
+        ("nemotron-3-nano", {"ep": 2}),  # whose shared expert is wider, and so has launches of its own
+        ("gpt-oss-120b-mxfp4", {}),
+    ],
+)
+def test_every_call_of_a_whole_block_is_covered(name, options):
+    model, pick = resolve(name, block=True, **options), random.Random(0).choice
+    listed = kernels.for_serving(model, tactics_for(model, H100), kernels.Extras(nondeterministic=True))
+    experts, router, shared = model.make_experts("meta"), model.make_router("meta"), model.make_shared("meta")
+    routers = [router, dataclasses.replace(router, weight=router.weight.float())]
+    with dry_run() as specs:
+        for tokens in COUNTS * 2:
+            optional = {
+                "num_tokens": empty(1, dtype=torch.int32),
+                "shared": empty(tokens, model.hidden),
+                "out_weights": empty(tokens, model.top_k, dtype=torch.float32),
+                "expert_load": empty(model.experts, dtype=torch.int32),
+            }
+            keywords = {name: pick([None, tensor]) for name, tensor in optional.items()}
+            keywords |= pick([{}, {"deterministic": False}, {"batch_invariant": True}])
+            fused_moe(empty(tokens, model.hidden), None, experts, pick(routers), **shared, **keywords)
     assert set(specs) <= listed
 
 

@@ -26,6 +26,14 @@ class Products(NamedTuple):
     gates: Ref | int = 0  # fp32 [T]
 
 
+class _Factors(NamedTuple):
+    """What one launch of the kernel for few tokens multiplies x by: the router's rows, the gate, or both."""
+
+    tile: LinearTile
+    linear: Linear | None
+    gate: Operand | None
+
+
 def _as_one_expert(given: Operand) -> Operand:
     return given._replace(shape=(1, *given.shape), strides=(0, *given.strides))
 
@@ -54,22 +62,19 @@ def _logits_format(problem: LayerProblem) -> LogitsFormat:
 
 
 def _launch_for_few_tokens(
-    gpu: Gpu, problem: LayerProblem, schedule: LinearSchedule, x: Rows, products: Products, is_router: bool
+    gpu: Gpu, problem: LayerProblem, factors: _Factors, x: Rows, products: Products, precedes_decode: bool
 ) -> Launch:
-    """Returns the router's launch, which takes a gate that has none of its own, or else the gate's."""
-    linear = problem.linear if is_router else None
-    gate = None if is_router and schedule.gate else problem.shared_gate
-    tile, (weight, bias) = schedule.router if is_router else schedule.gate, linear or (gate, None)
-    assert isinstance(tile, LinearTile)
-    matrix = _as_matrix(linear) if linear else None
+    tile, linear, gate = factors
+    weight, bias = linear or (gate, None)
     assert weight is not None
+    matrix = _as_matrix(linear) if linear else None
     spec = LinearSpec(
         tile=tile,
         x_dtype=dtype_name(problem.x.dtype),
         weight_dtype=weight.dtype_name,
         bias_dtype=dtype_name_of(bias),
         logits=_logits_format(problem) if linear else "float32",
-        keeps_most_smem=schedule.precedes_decode,
+        keeps_most_smem=precedes_decode,
     )
     experts = matrix.rows if matrix else 0
     row_tiles = ceil_div(experts + 1 if gate else experts, tile.rows)
@@ -95,15 +100,27 @@ def _launch_for_few_tokens(
     return Launch(spec, blocks, params)
 
 
-def add_linear(plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: LinearSchedule, x: Rows) -> Products:
-    linear, gate, tokens, experts = problem.linear, problem.shared_gate, problem.tokens, problem.shape.experts
-    products = Products(
-        plan.scratch("logits", 4 * tokens * experts) if linear else 0,
-        plan.scratch("gates", 4 * tokens) if gate else 0,
+def scratch_products(plan: Plan, tokens: int, logits: int, has_gate: bool) -> Products:
+    """Returns scratch for so many logits of each token, and for its gate."""
+    return Products(
+        plan.scratch("logits", 4 * tokens * logits) if logits else 0,
+        plan.scratch("gates", 4 * tokens) if has_gate else 0,
     )
+
+
+def add_linear(plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: LinearSchedule, x: Rows) -> Products:
+    linear, gate = problem.linear, problem.shared_gate
+    tokens, experts = problem.tokens, problem.shape.experts
+    products = scratch_products(plan, tokens, experts if linear else 0, gate is not None)
+
+    def add_for_few_tokens(factors: _Factors) -> None:
+        plan.add(_launch_for_few_tokens(gpu, problem, factors, x, products, schedule.precedes_decode))
+
     if schedule.gate:
-        plan.add(_launch_for_few_tokens(gpu, problem, schedule, x, products, is_router=False))
-    if linear and isinstance(schedule.router, GemmSchedule):
+        add_for_few_tokens(_Factors(schedule.gate, None, gate))
+    if isinstance(schedule.router, LinearTile):
+        add_for_few_tokens(_Factors(schedule.router, linear, None if schedule.gate else gate))
+    elif linear and isinstance(schedule.router, GemmSchedule):
         assert isinstance(products.logits, Ref)
         gemm = TiledExperts(plan, gpu, Order(tokens), dtype_name(problem.x.dtype))
         gemm.add_logits(
@@ -113,6 +130,4 @@ def add_linear(plan: Plan, gpu: Gpu, problem: LayerProblem, schedule: LinearSche
             Rows(products.logits, 4 * experts),
             _logits_format(problem),
         )
-    elif linear:
-        plan.add(_launch_for_few_tokens(gpu, problem, schedule, x, products, is_router=True))
     return products

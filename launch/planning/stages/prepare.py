@@ -43,10 +43,8 @@ class ChoiceSource(NamedTuple):
 def route_params(routing: Logits, tokens: int, ids: Ref, weights: Ref, made: Ref | int = 0) -> RouteParams:
     """Returns them for the logits that were given, or that an earlier launch has `made`."""
     source = routing.source
-    logits, strides = (
-        (made, (routing.experts, 1)) if isinstance(source, Linear) else (named(source.name), source.strides)
-    )
-    token_stride, expert_stride = strides
+    logits = made if isinstance(source, Linear) else named(source.name)
+    token_stride, expert_stride = (routing.experts, 1) if isinstance(source, Linear) else source.strides
     return RouteParams(
         tokens,
         ids,

@@ -109,10 +109,8 @@ class TiledExperts(NamedTuple):
         if w2.input_format is None or isinstance(h, ConvertedRows):
             return h
         assert isinstance(self.order.offsets, Ref)
-        codes, served = (
-            scratch_input(self.plan, w2, self.order.rows),
-            self.order.offsets.plus(4 * w2.all_experts),
-        )
+        codes = scratch_input(self.plan, w2, self.order.rows)
+        served = self.order.offsets.plus(4 * w2.all_experts)
         self.plan.add(
             quantization(self.gpu, w2, self.dtype, h, codes, self.order.rows, live_rows=served).launch()
         )
