@@ -48,6 +48,8 @@ def check_quantized(x, ids, weights, experts):
         (1024, 32, 8, 8),
         (6, 2, 7168, 7176),  # several windows, of one or two rows
         (2, 2, 15360, 24),  # the longest row
+        (2, 2, 15872, 24),  # a longer one, which takes the tiles
+        (960, 8, 8, 8),  # the most masks
     ],
 )
 def test_odd_sizes(count, top_k, hidden, inter):
