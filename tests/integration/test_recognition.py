@@ -1,5 +1,6 @@
 """Which of transformers' experts are computed, and that the rest are refused by name."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -115,10 +116,15 @@ def make_fp8_module(inter=128, **options):
     return use_experts_implementation(kind, experts_interface=ALL_FP8_EXPERTS_FUNCTIONS)(config, **options)
 
 
-def test_fp8_with_a_scale_for_each_matrix(device):
-    module, experts = make_fp8_module().to(device), experts_on(device, "fp8_tensor")
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])
+def test_fp8_with_a_scale_for_each_matrix(device, scheme):
+    module, experts = make_fp8_module(activation_scheme=scheme).to(device), experts_on(device, "fp8_tensor")
     scales = {"gate_up_proj_scale_inv": experts.w13_scale, "down_proj_scale_inv": experts.w2_scale}
     scales = {name: scale.view(COUNT, -1, 1) for name, scale in scales.items()}
+    if scheme == "static":
+        x_scale, h_scale = (torch.linspace(0.01, most, COUNT).to(device) for most in [0.02, 0.05])
+        experts = dataclasses.replace(experts, x_scale=x_scale, h_scale=h_scale)
+        scales |= {"gate_up_proj_activation_scale": x_scale, "down_proj_activation_scale": h_scale}
     module.load_state_dict({"gate_up_proj": experts.w13, "down_proj": experts.w2, **scales})
     inputs = randn(device, 40, HIDDEN), *choices_on(device, 40)
     assert error_of(module(*inputs).detach(), reference.fused_experts(*inputs, experts)) < 1e-2
@@ -127,7 +133,7 @@ def test_fp8_with_a_scale_for_each_matrix(device):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation_scheme": "static"}, "a static activation scale for each expert"),
+        ({"activation_scheme": "static", "block_size": (128, 128)}, "so it takes no x_scale"),
         ({"block_size": (64, 64)}, "blocks of [64, 64]"),
         ({"block_size": (128, 128), "inter": 224}, "whether a block spans gate and up"),
     ],

@@ -4,16 +4,22 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launch.integrations.transformers import warm_up
 from launch.ops.flow import dry_run
-from tests.integration.models import experts_in, make_model, prompt, token_errors
+from tests.gpu.support import TOLERANCE
+from tests.integration.checkpoints import assert_same_experts, load_whole
+from tests.integration.models import COMMON, experts_in, make_model, prompt, token_errors
 from tests.integration.support import assert_same_bits, choices_on, needs_gpu, randn
 from tests.integration.test_transformers import ROUNDING, load, logits_of
 
 LLAMA4 = {"num_local_experts": 8, "num_experts_per_tok": 1, "intermediate_size_mlp": 128, "head_dim": 64}
+ROUTED = {"n_routed_experts": 8, "moe_intermediate_size": 128, "head_dim": 64}
+STEP = ROUTED | {"share_expert_dim": 128, "mlp_layer_types": ["sparse"] * 2, "swiglu_limits": [0, 1.5]}
+INKLING = ROUTED | {"unpadded_vocab_size": 128, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
 
 
 def test_llama_4_runs_and_can_be_switched_back(device, tmp_path):
@@ -53,6 +59,27 @@ def test_a_model_that_would_never_call_us_is_refused(kind, sizes):
             AutoModelForCausalLM.from_config(config).set_experts_implementation("cute_moe")
         with pytest.raises(ValueError, match=message):
             AutoModelForCausalLM.from_config(config, experts_implementation="cute_moe")
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "activations"),
+    [
+        ("Step3p7TextModel", STEP, ["silu", "swiglu_step"]),
+        ("Inkling2TextModel", INKLING, ["situ", "situ"]),
+    ],
+)
+def test_models_with_other_activations(device, tmp_path, name, sizes, activations):
+    kind = getattr(transformers, name, None)
+    if kind is None or not kind._can_set_experts_implementation():
+        pytest.skip("this release of transformers has no such model that calls the implementation")
+    plain = kind(kind.config_class(**COMMON | sizes)).bfloat16()
+    plain.set_experts_implementation("eager")
+    for module in experts_in(plain):
+        torch.nn.init.normal_(module.gate_up_proj, std=0.2)
+    plain.save_pretrained(tmp_path)
+    model = load_whole(tmp_path, device, kind)
+    assert_same_experts(model, plain, TOLERANCE[torch.bfloat16])
+    assert [module._cute_moe.activation for module in experts_in(model)] == activations
 
 
 def test_fp32_input_is_cast_as_under_autocast(device):

@@ -20,6 +20,7 @@ from tests.integration.models import SIZES, experts_in, make_model, prompt, toke
 from tests.integration.support import assert_same_bits, choices_on, needs_gpu, randn
 
 ROUNDING = 2**-6  # of a token's logits, in relative L2: four times bf16's worst rounding of one value
+FP8_ROUNDING = 2**-4  # where activations have 3 bits of mantissa, at two to four places on the way
 
 
 def logits_of(model, ids, implementation):
@@ -165,7 +166,7 @@ def test_an_fp8_checkpoint(device, tmp_path, monkeypatch):
         actual = module(*(tensor.to(device) for tensor in inputs))
         assert error_of(actual.detach().cpu(), reference.fused_experts(*inputs, experts)) < 1e-2
     errors = token_errors(logits_of(model, ids, "cute_moe"), logits_of(plain.to(device), ids, "eager"))
-    assert errors.median() < 2**-4  # activations have 3 bits of mantissa, at four places on the way
+    assert errors.median() < FP8_ROUNDING
     assert model.generate(ids, max_new_tokens=3).shape == (2, 51)
 
 

@@ -8,12 +8,13 @@ try:
     from transformers import PreTrainedModel
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.quantizers import HfQuantizer
 except ImportError as error:
     raise ImportError(f"{__name__} needs transformers 5.17 or later, the `transformers` extra") from error
 
 from launch.arguments.checks import expect_integer
 from launch.arguments.operands import operands_of
-from launch.integrations.transformers import experts, switch
+from launch.integrations.transformers import experts, quantizers, switch
 from launch.ops import coverage, flow
 
 __all__ = ["warm_up"]
@@ -45,4 +46,5 @@ def warm_up(model: Any, max_tokens: int, **inputs: Any) -> None:
 
 ALL_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(experts.NAME, experts.forward)
-switch.watch(PreTrainedModel)
+switch.watch(PreTrainedModel, HfQuantizer)
+quantizers.install()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from launch.api.layer import run_layer
 from launch.arguments.operands import operands_of
+from launch.formats import mx
 from launch.formats.recognize import check_blocks_are_unambiguous, recognize
 from launch.integrations.activations import identify
 from launch.ops.autograd import without_backward
@@ -18,25 +19,36 @@ from launch.problem.weights import ExpertOptions, check_weights
 
 NAME = "cute_moe"
 _KNOWN_FLAGS = ("has_gate", "has_bias")
-_SUFFIXES = ("", "_bias", "_scale_inv")
+# What follows a matrix's name in those of its other parameters.
+SCALE, ZERO_POINT, GLOBAL_SCALE = "_scale_inv", "_zero_point", "_global_scale"
+INPUT_SCALE = "_activation_scale"
+_OPTIONAL = {  # with the fields of `Experts` for the first matrix and for the second
+    ZERO_POINT: ("w13_zero_point", "w2_zero_point"),
+    GLOBAL_SCALE: ("w13_global_scale", "w2_global_scale"),
+    INPUT_SCALE: ("x_scale", "h_scale"),
+}
+_SUFFIXES = ("", "_bias", SCALE, *_OPTIONAL)
 _tracked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _first_name(module: Any) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"
+def matrix_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def _tensors(module: Any, quant: str | None) -> dict[str, Tensor]:
     """Returns views of the module's own parameters, whichever they are now."""
     tensors = {}
-    for number, name in [("13", _first_name(module)), ("2", "down_proj")]:
-        weight = getattr(module, name)
+    for index, name in enumerate(matrix_names(module)):
+        weight, number = getattr(module, name), ("13", "2")[index]
         tensors["w" + number] = weight.mT if module.is_transposed else weight
         if module.has_bias:
             tensors["b" + number] = getattr(module, name + "_bias")
         if quant:
-            scale = getattr(module, name + "_scale_inv")
+            scale = getattr(module, name + SCALE)
             tensors[f"w{number}_scale"] = scale.flatten(1) if quant == "fp8_tensor" else scale
+            for suffix, fields in _OPTIONAL.items():
+                if name + suffix in module._parameters:
+                    tensors[fields[index]] = module._parameters[name + suffix]
     return tensors
 
 
@@ -44,8 +56,8 @@ def _lay_out(module: Any) -> None:
     """Transposes the storage under each matrix, so that K is contiguous. Shapes and values stay."""
     if not module.is_transposed:
         return
-    for weight in [getattr(module, _first_name(module)), module.down_proj]:
-        if weight.stride(1) != 1:
+    for name in matrix_names(module):
+        if (weight := getattr(module, name)).stride(1) != 1:
             _refuse_capture(weight)
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.data.mT.contiguous().mT
@@ -57,12 +69,10 @@ def _refuse_capture(weight: Tensor) -> None:
 
 
 def _check_nothing_is_left_out(module: Any) -> None:
-    if getattr(module, "activation_scheme", None) == "static":
-        raise ValueError("it has a static activation scale for each expert")
     for name, value in vars(module).items():
         if name.startswith("has_") and value is True and name not in _KNOWN_FLAGS:
             raise ValueError(f"it has {name}=True")
-    known = [name + suffix for name in [_first_name(module), "down_proj"] for suffix in _SUFFIXES]
+    known = [name + suffix for name in matrix_names(module) for suffix in _SUFFIXES]
     for name, tensor in module.named_parameters():
         if name.removeprefix("parametrizations.").partition(".")[0] not in known:  # as a LoRA renames them
             raise ValueError(f"the kernels have no place for its parameter {name}")
@@ -71,7 +81,8 @@ def _check_nothing_is_left_out(module: Any) -> None:
 
 
 def _format(module: Any) -> str | None:
-    first = getattr(module, _first_name(module))
+    """Returns the `quant` of a module that transformers has loaded by itself."""
+    first = getattr(module, matrix_names(module)[0])
     if first.dtype.itemsize > 1:
         return None
     if first.dtype == torch.int8 and 2 * first.shape[2] == module.down_proj.shape[1]:  # DeepSeek-V4's
@@ -80,6 +91,8 @@ def _format(module: Any) -> str | None:
         raise ValueError(f"its weights are packed as {first.dtype}, and are neither FP8 nor FP4")
     if module.block_size is None:
         return recognize(first.dtype, "tensor")
+    if tuple(module.block_size) == (1, mx.GROUP):
+        return "mxfp8"
     quant = recognize(first.dtype, "block", module.block_size)
     if module.has_gate:
         check_blocks_are_unambiguous(first.shape[1])
@@ -102,9 +115,9 @@ def _examine(module: Any) -> ExpertOptions:
     _refuse_capture(module.down_proj)
     try:
         _check_nothing_is_left_out(module)
-        quant = _format(module)
+        quant, input_quant = module._cute_moe_format if is_packed(module) else (_format(module), "auto")
         tensors = _tensors(module, quant)
-        options = _activation(module, tensors["w13"])._replace(quant=quant)
+        options = _activation(module, tensors["w13"])._replace(quant=quant, input_quant=input_quant)
         shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
         check_weights(operands_of(shapes), options)
     except (TypeError, ValueError) as reason:
@@ -129,6 +142,11 @@ def track(model: nn.Module) -> None:
 def has_hook(module: nn.Module) -> bool:
     """Returns whether it is an experts module that calls the implementation that its config names."""
     return "has_gate" in vars(module)
+
+
+def is_packed(module: nn.Module) -> bool:
+    """Returns whether it was loaded with codes that no other implementation can read."""
+    return "_cute_moe_format" in vars(module)
 
 
 def is_ours(module: Any) -> bool:

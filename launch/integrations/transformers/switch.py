@@ -20,6 +20,14 @@ def _check_is_reached(model: Any) -> None:
         )
 
 
+def _check_can_leave(model: Any, implementation: str | None) -> None:
+    if implementation not in (None, experts.NAME) and any(map(experts.is_packed, model.modules())):
+        raise ValueError(
+            f"{type(model).__name__}'s experts were loaded packed, and only {experts.NAME} can run them; "
+            f"load it again with experts_implementation={implementation!r}"
+        )
+
+
 def _switch(model: Any, implementation: str | None) -> None:
     if implementation is not None:
         llama4.switch(model, implementation)
@@ -28,9 +36,10 @@ def _switch(model: Any, implementation: str | None) -> None:
         experts.track(model)
 
 
-def watch(base: Any) -> None:
-    """Extends the two methods of `PreTrainedModel` after which a model has a new implementation."""
+def watch(base: Any, quantizer: Any) -> None:
+    """Extends the methods of `PreTrainedModel` and `HfQuantizer` that change which experts a model runs."""
     post_init, set_implementation = base.post_init, base.set_experts_implementation
+    preprocess = quantizer.preprocess_model
 
     @functools.wraps(post_init)
     def after_init(model: Any) -> None:
@@ -39,12 +48,18 @@ def watch(base: Any) -> None:
             _switch(model, experts.NAME)
 
     @functools.wraps(set_implementation)
-    def after_setting(model: Any, experts_implementation: str | dict[str, str]) -> None:
-        set_implementation(model, experts_implementation)
-        by_config = experts_implementation
-        _switch(
-            model,
-            by_config.get("text_config", by_config.get("")) if isinstance(by_config, dict) else by_config,
-        )
+    def around_setting(model: Any, experts_implementation: str | dict[str, str]) -> None:
+        asked = experts_implementation
+        implementation = asked.get("text_config", asked.get("")) if isinstance(asked, dict) else asked
+        _check_can_leave(model, implementation)
+        set_implementation(model, asked)
+        _switch(model, implementation)
 
-    base.post_init, base.set_experts_implementation = after_init, after_setting
+    @functools.wraps(preprocess)
+    def after_replacing(self: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+        preprocess(self, model, *arguments, **keywords)
+        if model.config.get_text_config(decoder=True)._experts_implementation == experts.NAME:
+            _check_is_reached(model)
+
+    base.post_init, base.set_experts_implementation = after_init, around_setting
+    quantizer.preprocess_model = after_replacing
