@@ -46,7 +46,8 @@ def save_quantized(model, folder, quantize, **config):
 
     model.save_pretrained(folder)
     edit(folder, round_in_place)
-    plain = copy.deepcopy(type(model).from_pretrained(folder, experts_implementation="eager"))
+    mapped = type(model).from_pretrained(folder, experts_implementation="eager")
+    plain = copy.deepcopy(mapped)  # before the file changes under it
     edit(folder, replace, **config)
     return plain
 

@@ -2,6 +2,12 @@
 
 import pytest
 import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    CompressedTensorsConfig,
+)
 
 from launch import Experts, fused_experts
 from tests.gpu.support import TOLERANCE
@@ -14,7 +20,7 @@ from tests.integration.checkpoints import (
     logits_error,
     save_quantized,
 )
-from tests.integration.models import experts_in, make_model
+from tests.integration.models import COMMON, SIZES, experts_in, make_model
 from tests.integration.support import COUNT, HIDDEN, assert_same_bits, choices_on, randn
 from tests.integration.test_switching import LLAMA4
 from tests.integration.test_transformers import FP8_ROUNDING, ROUNDING
@@ -146,6 +152,7 @@ def test_other_layers_are_left_to_compressed_tensors_and_ignored_experts_keep_16
     ("preset", "changes", "reason"),
     [
         ("W3A16", {}, "its weights are 3-bit int"),
+        ("W4AFP8", {}, "its 4-bit weights take a byte each"),
         (
             "W8A16",
             {"strategy": "channel", "group_size": None},
@@ -157,6 +164,29 @@ def test_other_formats_are_refused_before_anything_is_loaded(tmp_path, preset, c
     save(tmp_path, scheme_of(preset, **changes))
     with pytest.raises(ValueError, match=rf"cute_moe cannot load model\.layers\.0\.mlp\.experts: {reason}"):
         load_whole(tmp_path, "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_a_refused_format_runs_in_16_bits_if_that_is_asked_for(device, tmp_path):
+    plain, asked = save(tmp_path, scheme_of("W8A16")), CompressedTensorsConfig(dequantize=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=asked, experts_implementation="cute_moe", device_map=device
+    )
+    assert_same_experts(model.requires_grad_(False), plain, TOLERANCE[torch.bfloat16])
+
+
+def test_a_text_model_under_a_vision_one_as_kimi_k2_5(device, tmp_path):
+    text = COMMON | SIZES["deepseek_v3"] | {"model_type": "deepseek_v3", "num_hidden_layers": 1}
+    vision = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+    config = AutoConfig.for_model("kimi_k25", text_config=text, vision_config=vision)
+    source = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    scheme = scheme_of("W4A16", group_size=32)
+    linear = [name for name, module in source.named_modules() if isinstance(module, torch.nn.Linear)]
+    text["quantization_config"] = config_of(scheme, linear)
+    plain = save_quantized(source, tmp_path, lambda *matrix: compress(*matrix, scheme), text_config=text)
+    model = load_whole(tmp_path, device, AutoModelForImageTextToText)
+    assert_same_experts(model, plain, TOLERANCE[torch.bfloat16])
+    assert bytes_of_experts(model) < 0.3 * bytes_of_experts(plain)
 
 
 def test_a_missing_expert_or_a_config_that_disagrees_is_refused(tmp_path):

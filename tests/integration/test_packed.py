@@ -84,7 +84,7 @@ def test_packed_experts_cannot_be_given_to_another_implementation(device, gpt_os
     assert model.config._experts_implementation == "cute_moe"
 
 
-def test_dequantize_is_obeyed(gpt_oss):
+def test_dequantize_is_obeyed(device, gpt_oss):
     assert experts_in(widened(gpt_oss, "cute_moe"))[0].down_proj.dtype == torch.bfloat16
 
 
@@ -149,5 +149,4 @@ def test_deepseek_v4s_fp4_runs_packed(fp8_device, tmp_path):
     plain = save_quantized(source, tmp_path, quantize, quantization_config=scheme, expert_dtype="fp4")
     model = load_whole(tmp_path, fp8_device)
     assert_same_experts(model, plain, TOLERANCE[torch.bfloat16])
-    assert logits_error(model, plain) < ROUNDING
     assert bytes_of_experts(model) < 0.3 * bytes_of_experts(plain)

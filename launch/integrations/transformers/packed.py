@@ -132,7 +132,11 @@ def _format_of(codes: list[_Source], scheme: Scheme) -> Mapping[str, Any]:
     if first != second or not first:
         stated = " and ".join(str(dict(fields) or "no format") for fields in (first, second))
         raise ValueError(f"its two matrices need one format, and the config gives them {stated}")
-    if codes[0].key.endswith("_packed") and not isinstance(FORMATS[first["quant"]], FourBit):
+    is_four_bit = isinstance(FORMATS[first["quant"]], FourBit)
+    is_packed = not codes[0].key.endswith(".weight")
+    if is_four_bit and not is_packed:
+        raise ValueError("its 4-bit weights take a byte each")
+    if is_packed and not is_four_bit:
         raise ValueError("its 8-bit weights are packed four to an int32")
     return first
 
@@ -149,6 +153,8 @@ def _pack(module: Any, sources: Mapping[str, _Source], scheme: Scheme) -> None:
     codes = [source_of(matrix) for matrix in matrices]
     if not any(source.is_quantized for source in codes):
         return
+    if not experts.is_ours(module):
+        raise ValueError("its config selects another implementation, which could not read its codes")
     fields = _format_of(codes, scheme)
     extras = {
         ZERO_POINT: fields.get("zero_points"),
@@ -183,5 +189,8 @@ def pack_experts(
         try:
             _pack(module, own, scheme)
         except ValueError as reason:
-            raise ValueError(f"{experts.NAME} cannot load {path}: {reason}") from reason
+            raise ValueError(
+                f"{experts.NAME} cannot load {path}: {reason}. With dequantize=True in a "
+                "quantization_config, transformers widens the experts to 16 bits instead"
+            ) from reason
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}

@@ -18,6 +18,10 @@ class _KeepsExpertsPacked(HfQuantizer):
     is_trainable = False
     is_compileable = True
 
+    def __init__(self, quantization_config: Any, scheme: Scheme) -> None:
+        super().__init__(quantization_config, pre_quantized=True)
+        self._scheme = scheme
+
     def preprocess_model(self, model: Any, dtype: Any = None, **keywords: Any) -> None:
         if not keywords.get("checkpoint_files"):
             raise ValueError(f"{experts.NAME} loads quantised experts from files, and not from a state_dict")
@@ -25,12 +29,12 @@ class _KeepsExpertsPacked(HfQuantizer):
         super().preprocess_model(model, dtype, **keywords)
 
     def _pack_for(self, conversions: list[Any]) -> list[Any]:
-        model, files = vars(self).pop("_loading")
+        model, files = self._loading
+        del self._loading  # the model will hold this quantiser
         checkpoint = {}
         for file in files:
             checkpoint.update(modeling_utils.load_state_dict(file, map_location="meta"))
-        scheme = Scheme(json.loads(self.quantization_config.to_json_string(use_diff=False)))
-        packed.pack_experts(model, checkpoint, conversions, scheme)
+        packed.pack_experts(model, checkpoint, conversions, self._scheme)
         return conversions
 
 
@@ -72,7 +76,8 @@ def _quantizer_for(config: Any, asked: Any) -> Any:
     merged = AutoHfQuantizer.merge_quantization_configs(saved, asked)
     if merged.dequantize or not getattr(merged, "is_quantization_compressed", True):
         return None
-    return kind(merged, pre_quantized=True)
+    unparsed = saved if isinstance(saved, dict) else {}  # it may have keys that transformers leaves out
+    return kind(merged, Scheme(unparsed | json.loads(merged.to_json_string(use_diff=False))))
 
 
 def install() -> None:
