@@ -1,5 +1,6 @@
 """Which of transformers' experts are computed, and that the rest are refused by name."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -42,31 +43,40 @@ def clamped(gate, up):
     return functional.silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)
 
 
+def step(limit):
+    return lambda gate, up: functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+
+def situ(gate_bound):
+    return lambda g, u: gate_bound * (g / gate_bound).tanh() * g.sigmoid() * 25 * (u / 25).tanh()
+
+
 def oai(alpha):
     return lambda g, u: (g := g.clamp(max=1.5)) * (alpha * g).sigmoid() * (u.clamp(-1.5, 1.5) + 1)
 
 
 @pytest.mark.parametrize(
-    "form",
+    ("form", "activation"),
     [
-        {"act": "gelu", "dtype": torch.float16},
-        {"act": "gelu_pytorch_tanh", "dtype": torch.float16},
-        {"act": "relu2", "has_gate": False},
-        {"is_transposed": True},
-        {"gate": clamped},
-        {"gate": oai(1.702), "has_bias": True},
-        {"act": "relu", "gate": lambda up, gate: functional.silu(gate.float()) * up},
+        ({"act": "gelu", "dtype": torch.float16}, "gelu"),
+        ({"act": "gelu_pytorch_tanh", "dtype": torch.float16}, "gelu_tanh"),
+        ({"act": "relu2", "has_gate": False}, "relu2"),
+        ({"is_transposed": True}, "silu"),
+        ({"gate": clamped}, "silu"),
+        ({"gate": oai(1.702), "has_bias": True}, "swiglu_oai"),
+        ({"act": "relu", "gate": lambda up, gate: functional.silu(gate.float()) * up}, "silu"),
+        ({"gate": step(1.5)}, "swiglu_step"),
+        ({"gate": situ(4)}, "situ"),
     ],
-    ids=["gelu", "gelu_tanh", "ungated", "transposed", "clamped", "oai", "up first"],
+    ids=["gelu", "gelu_tanh", "ungated", "transposed", "clamped", "oai", "up first", "step", "situ"],
 )
-def test_the_function_is_found_from_its_values(device, form):
+def test_the_function_is_found_from_its_values(device, form, activation):
     module, (ids, weights) = make_module(device, **form), choices_on(device, 40, COUNT + 1)
     x = randn(device, 40, HIDDEN, dtype=module.down_proj.dtype)
     actual, held = module(x, ids, weights), ids < COUNT  # a remote expert's id is the local count
     exact = batched_mm_experts_forward(module.double(), x.double(), ids * held, weights.double() * held)
     assert error_of(actual, exact) < TOLERANCE[x.dtype]
-    if "gelu" in form.get("act", ""):  # too near each other for the error to tell
-        assert module._cute_moe.activation == form["act"].replace("_pytorch", "")
+    assert module._cute_moe.activation == activation  # some are too near each other for the error to tell
 
 
 def refusal(module):
@@ -81,7 +91,8 @@ def refusal(module):
         ({"act": "relu"}, "_apply_gate, with act_fn=ReLU(), computes none"),
         ({"act": "mish", "has_gate": False}, "act_fn computes none"),
         ({"gate": oai(1.7)}, "computes none"),
-        ({"gate": lambda g, u: functional.silu(g).clamp(max=1.5) * u.clamp(-1.5, 1.5)}, "computes none"),
+        ({"gate": lambda g, u: functional.silu(g).clamp(max=1.5) * u}, "computes none"),
+        ({"gate": situ(5)}, "computes none"),
         ({"gate": lambda g, u: functional.silu(g) * u.clamp(-1e4, 1e4)}, "computes none"),
         ({"act": "prelu"}, "its parameter act_fn.weight"),
         ({"dtype": torch.float32}, "w2 is float32"),
@@ -105,10 +116,15 @@ def make_fp8_module(inter=128, **options):
     return use_experts_implementation(kind, experts_interface=ALL_FP8_EXPERTS_FUNCTIONS)(config, **options)
 
 
-def test_fp8_with_a_scale_for_each_matrix(device):
-    module, experts = make_fp8_module().to(device), experts_on(device, "fp8_tensor")
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])
+def test_fp8_with_a_scale_for_each_matrix(device, scheme):
+    module, experts = make_fp8_module(activation_scheme=scheme).to(device), experts_on(device, "fp8_tensor")
     scales = {"gate_up_proj_scale_inv": experts.w13_scale, "down_proj_scale_inv": experts.w2_scale}
     scales = {name: scale.view(COUNT, -1, 1) for name, scale in scales.items()}
+    if scheme == "static":
+        x_scale, h_scale = (torch.linspace(0.01, most, COUNT).to(device) for most in [0.02, 0.05])
+        experts = dataclasses.replace(experts, x_scale=x_scale, h_scale=h_scale)
+        scales |= {"gate_up_proj_activation_scale": x_scale, "down_proj_activation_scale": h_scale}
     module.load_state_dict({"gate_up_proj": experts.w13, "down_proj": experts.w2, **scales})
     inputs = randn(device, 40, HIDDEN), *choices_on(device, 40)
     assert error_of(module(*inputs).detach(), reference.fused_experts(*inputs, experts)) < 1e-2
@@ -117,7 +133,7 @@ def test_fp8_with_a_scale_for_each_matrix(device):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation_scheme": "static"}, "a static activation scale for each expert"),
+        ({"activation_scheme": "static", "block_size": (128, 128)}, "so it takes no x_scale"),
         ({"block_size": (64, 64)}, "blocks of [64, 64]"),
         ({"block_size": (128, 128), "inter": 224}, "whether a block spans gate and up"),
     ],
