@@ -156,7 +156,7 @@ class CuteMoeExperts(_Experts):
         call()
 
     def route_and_apply(self, layer: Any, x: Tensor, logits: Tensor | None, routing: FusedRouting) -> Tensor:
-        """Runs the whole layer, with no prepare or finalize step. Without logits, it computes the gate too."""
+        """Runs the whole layer, with no prepare or finalize step. Without logits, it makes them too."""
         w1, w2, makes_logits = layer.w13_weight, layer.w2_weight, logits is None
         self._size_workspace(w1, w2, len(x), routing.options.top_k, layer.expert_map, makes_logits)
         (workspace,) = current_workspace_manager().get_simultaneous(((self._scratch_bytes,), torch.uint8))

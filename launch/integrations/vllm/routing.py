@@ -25,7 +25,7 @@ class FusedRouting(NamedTuple):
     gate: Any  # the router's linear layer, if the kernels can compute it, or else None
 
     def tensors(self, logits: Tensor | None) -> Tensors:
-        """Returns what a call routes by: the logits, or without them the gate's parameters as they are now."""
+        """Returns what a call routes by: the logits, or else the gate's parameters as they are now."""
         bias = getattr(self.router, "e_score_correction_bias", None)
         if logits is None:
             return {"bias": bias, "router_weight": self.gate.weight, "router_weight_bias": self.gate.bias}
