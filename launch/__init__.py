@@ -16,6 +16,7 @@ from launch.api.router import Router
 from launch.api.steps import SortedRows, grouped_gemm1, grouped_gemm2, route, sort_by_expert
 from launch.comm.communicator import Communicator
 from launch.problem.tactic import Tactic
+from launch.weights.load.layer import load_layer
 from launch.weights.quantize import quantize_experts
 from launch.weights.shard import shard_experts
 
@@ -38,6 +39,7 @@ __all__ = [
     "fused_moe",
     "grouped_gemm1",
     "grouped_gemm2",
+    "load_layer",
     "quantize_experts",
     "route",
     "shard_experts",

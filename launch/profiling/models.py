@@ -209,6 +209,12 @@ def _from_config(path: Path, overrides: dict[str, Any]) -> Model:
         _check(model)
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} does not give a usable MoE layer: {error}") from error
+    if model.block:
+        reading.cautions += [f"{step}, which is left out" for step in reading.block_steps]
+        if reading.shared_fields:
+            reading.cautions.append(
+                f"its shared expert has {reading.shared_fields}, but is run as the others"
+            )
     for caution in reading.cautions:
         warnings.warn(f"{path}: {caution}", stacklevel=2)
     return model

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from launch.profiling.models import PRESETS, Model, resolve
+from launch.weights.config import read_config
 
 CONFIGS = {
     "mixtral-8x7b": {
@@ -73,7 +74,7 @@ def written(folder, name="qwen3-30b-a3b", **changes):
         ({"model_type": "hy_v3"}, "it has no routed_scaling_factor or"),
         ({"model_type": "longcat_flash", "zero_expert_num": 9, "route_scale": 1}, "zero_expert_num is 9"),
         ({"num_experts_per_tok": [4, 8, 8]}, "differ in num_experts_per_tok: 8 is used, and not 4"),
-        ({"swiglu_limits": [0, 0, 7.0]}, "layers 2 clamp after the SiLU"),
+        ({"swiglu_limits": [0, 0, 7.0]}, "differ in swiglu_limits: 0 is used, and not 7.0"),
         ({"num_hash_layers": 3}, "first 3 layers take their ids from a table"),
     ],
 )
@@ -96,8 +97,35 @@ def test_an_option_replaces_an_activation_that_is_refused(tmp_path, changes):
     assert resolve(tmp_path, activation="silu") == resolve()
 
 
-def test_experts_on_a_latent_have_its_width(tmp_path):
-    assert resolve(written(tmp_path, routed_expert_hidden_size=512)).hidden == 512
+def test_situ_is_read_only_with_the_bounds_that_the_kernels_have(tmp_path):
+    situ = {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    assert resolve(written(tmp_path, **situ)) == resolve(activation="situ")
+    for key, value in [("activation_situ_beta", 2.0), ("activation_situ_linear_beta", None)]:
+        with pytest.raises(ValueError, match=f"{key} is {value}"):
+            resolve(written(tmp_path, **situ | {key: value}))
+
+
+def test_limits_by_layer_clamp_after_the_silu(tmp_path):
+    limits = {"swiglu_limits": [0, 5, 5], "swiglu_limits_shared": [0, 0, 16], "share_expert_dim": 64}
+    readings = [read_config(written(tmp_path, **limits) / "config.json", layer) for layer in range(3)]
+    plain, step = {"activation": "silu", "limit": None}, {"activation": "swiglu_step", "limit": 5}
+    assert [{name: each.fields[name] for name in plain} for each in readings] == [plain, step, step]
+    assert [each.shared_fields for each in readings] == [{}, plain, step | {"limit": 16}]
+    assert not any(each.cautions for each in readings)
+    assert "differ in swiglu_limits" in read_config(tmp_path / "config.json", 3).cautions[0]
+    with pytest.warns(UserWarning, match="layers differ|its shared expert has") as said:
+        assert resolve(tmp_path, block=True).activation == "swiglu_step"
+    assert "its shared expert has" in str(said[-1].message)
+
+
+def test_null_turns_renormalising_off_as_it_does_in_a_model(tmp_path):
+    assert resolve(written(tmp_path, norm_topk_prob=None)) == resolve(renormalize=False)
+
+
+def test_experts_on_a_latent_have_its_width_and_their_block_is_said_to_differ(tmp_path):
+    assert resolve(written(tmp_path, routed_expert_hidden_size=512, n_shared_experts=1)).hidden == 512
+    with pytest.warns(UserWarning, match="routed_expert_hidden_size of 512"):
+        assert resolve(tmp_path, block=True).shared_model is None
 
 
 def test_the_default_parallelism_and_explicit_sizes():

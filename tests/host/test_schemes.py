@@ -32,6 +32,7 @@ def with_scheme(folder, scheme, **changes):
 
 
 INT4 = group("int", 4, "group", group_size=32)
+ROTATION = {"type": "hadamard", "apply": [{"targets": ["re:.*down_proj$"], "location": "input"}]}
 FP8_CHANNEL = group("float", 8, "channel", True)
 
 
@@ -44,6 +45,14 @@ FP8_CHANNEL = group("float", 8, "channel", True)
         ({"quant_method": "fp8", "activation_scheme": "static"}, {"quant": "fp8_tensor", "static": True}),
         ({"quant_method": "fbgemm_fp8"}, {"quant": "fp8_channel"}),
         ({"quant_method": "mxfp4"}, {"quant": "mxfp4"}),
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, {"quant": "mxfp8"}),
+        (FP8_BLOCK | {"weight_block_size": [1, 32], "scale_fmt": "ue8m0"}, {"quant": "mxfp8"}),
+        ({"quant_algo": "MXFP8"}, {"quant": "mxfp8"}),
+        (compressed(group("float", 8, "group", True, group_size=32)), {"quant": "mxfp8"}),
+        (FP8_BLOCK | {"quant_method": "blockwise_int8"}, {"quant": "int8_block"}),
+        (compressed(group("int", 8, "block", True, block_structure=[128, 128])), {"quant": "int8_block"}),
+        ({"quant_method": "w8a8_int8"}, {"quant": "int8_channel"}),
+        (compressed(group("float", 8, "tensor", False)), {"quant": "fp8_tensor", "static": True}),
         (
             {"quant_method": "awq", "bits": 4, "group_size": 64},
             {"quant": "int4", "group_size": 64, "zero_points": True},
@@ -115,7 +124,9 @@ def test_of_mixed_formats_the_commonest_is_used_and_the_others_are_named(tmp_pat
     ("scheme", "cause"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
-        ({"quant_method": "mxfp8"}, "quant_method is 'mxfp8'"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"}, "packed for 'gemv'"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "packed for 'marlin'"),
+        (compressed(INT4, transform_config={"config_groups": {"R4": ROTATION}}), "rotates"),
         ({"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}, "desc_act"),
         ({"quant_method": "gptq", "bits": 8}, "8-bit gptq"),

@@ -69,7 +69,7 @@ def test_importing_loads_no_compiler_and_leaves_fork_safe():
 
 def test_released_names_stay():
     names = "Experts Router SortedRows Tactic Tile explain fused_experts fused_moe route workspace_size"
-    steps = "grouped_gemm1 grouped_gemm2 shard_experts sort_by_expert"
+    steps = "grouped_gemm1 grouped_gemm2 shard_experts sort_by_expert load_layer"
     collective = "Communicator ExpertOutputs Norm Normed allreduce Quantized quantize_experts MoeLayer"
     assert {*names.split(), *steps.split(), *collective.split()} <= set(launch.__all__)
 

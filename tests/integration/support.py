@@ -1,10 +1,12 @@
 """Everything is drawn on the host, so that both devices see the same numbers."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from launch import Experts, Router, quantize_experts
+from launch import Experts, Router, quantize_experts, reference
 from tests.gpu.support import make_experts
 
 COUNT, HIDDEN, TOP_K = 8, 256, 2
@@ -37,6 +39,20 @@ def inputs_on(device, tokens):
 def choices_on(device, tokens, count=COUNT):
     weights, ids = torch.randn(tokens, count).topk(TOP_K)
     return ids.to(device), weights.softmax(-1).to(device)
+
+
+def in_fp32(layer, x):
+    """Returns what a layer's tensors and options give if no activation or logit is rounded."""
+
+    def weight_only(experts):
+        return experts and dataclasses.replace(experts, input_quant="none", x_scale=None, h_scale=None)
+
+    router = dataclasses.replace(layer.router, round_logits=False)
+    shared = {
+        "shared_expert": weight_only(layer.shared_expert),
+        "shared_gate": getattr(layer, "shared_gate", None),
+    }
+    return reference.fused_moe(x.float(), None, weight_only(layer.experts), router, **shared)
 
 
 def assert_same_bits(actual, expected):

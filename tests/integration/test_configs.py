@@ -1,4 +1,4 @@
-"""The config reader, against the MoE block of every model in the installed transformers."""
+"""The config reader and the loader, against the MoE block of every model in the installed transformers."""
 
 import dataclasses
 import importlib
@@ -11,12 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from launch import reference
+from launch import load_layer, reference
 from launch.profiling.models import resolve
+from tests.integration.support import in_fp32
 
-EXPERTS, HIDDEN, INTERMEDIATE = 16, 64, 48
+EXPERTS, HIDDEN, INTERMEDIATE, LAYER = 16, 64, 48, 3
 MODELS = Path(transformers.__file__).with_name("models")
 OLDER_STYLE = ["dbrx", "jetmoe", "llama4"]
 FOLDERS = OLDER_STYLE + sorted(
@@ -35,19 +38,25 @@ SETTINGS = {
     "topk_group": 2,
     "swiglu_limit": 0.75,
     "zero_expert_num": 0,
-    "n_shared_experts": 1,
+    "(moe_)?n(um)?_shared_experts": 2,
+    r"(moe_)?shared_(experts?_)?intermediate_size|share_expert_dim": 80,
 }
 SWITCHES = {
     "norm_topk_prob|moe_renormalize|use_expert_bias": (False, True),
     "topk_method": ("group_limited_greedy", "greedy"),
     "expert_selection_fn": ("softmax", "sigmoid"),
     "moe_normalize_expert_weights": (None, 1.0),
+    "shared_expert_combination_strategy": ("sum", "average"),
+    "swiglu_limits|expert_swiglu_limit_list": ([0] * 8, [0.75] * 8),
+    "swiglu_limits_shared|share_expert_swiglu_limit_list": ([0.5] * 8, [0] * 8),
 }
 # The reader may say that it cannot follow these. It must follow all others that it knows.
 DIFFERENT = {
     "diffusion_gemma", "ergo", "gemma4", "inkling", "inkling2", "inkling2_loop", "kolibri1", "kolibri1_1",
     "muse_spark", "phimoe", "zaya",
 }  # fmt: skip
+# These have a step around their routed experts, by the value of the switch.
+OTHER_BLOCKS = {"axk1": (0, 1), "cohere2_moe": (1,), "ernie4_5_vl_moe": (0, 1), "jetmoe": (0, 1)}
 
 
 def classes_of(folder, kind):
@@ -61,13 +70,17 @@ def shrink(config, switch):
     for key, old in config.to_dict().items():
         for keys, value in values.items():
             if re.fullmatch(keys, key):
-                setattr(config, key, [value] * len(old) if isinstance(old, list) else value)
+                is_repeated = isinstance(old, list) and not isinstance(value, list)
+                setattr(config, key, [value] * len(old) if is_repeated else value)
     if hasattr(config, "moe_intermediate_size") and "intermediate_size" in config.to_dict():
         config.intermediate_size = 2 * INTERMEDIATE  # a dense layer's
     if hasattr(config, "ffn_config"):
         shrink(config.ffn_config, switch)
     if config.model_type.startswith(("deepseek_v2", "deepseek_ocr", "unlimited_ocr")):
         config.norm_topk_prob = False  # as published: transformers ignores it, and DeepSeek's code does not
+    if config.model_type == "deepseek_v4":
+        config.n_shared_experts = 1  # as published: transformers ignores it
+        config.mlp_layer_types = ["moe"] * config.num_hidden_layers
     config._experts_implementation = "eager"
     return config
 
@@ -87,18 +100,69 @@ def builds_experts(module_class):
 
 
 def block_of(folder, config):
-    """Returns the first class that holds routed experts, with random weights and no shared expert."""
+    """Returns the first class that holds routed experts, with random weights that fp16 can hold."""
     block_class = next(
         c for c in classes_of(folder, "modeling") if issubclass(c, nn.Module) and builds_experts(c)
     )
     wanted = inspect.signature(block_class.__init__).parameters
-    given = {"layer_idx": 3, "intermediate_size": INTERMEDIATE}
+    given = {"layer_idx": LAYER, "intermediate_size": INTERMEDIATE}
     block = block_class(config, **{name: value for name, value in given.items() if name in wanted}).eval()
-    for name, tensor in block.state_dict().items():
-        tensor.normal_(std=0 if "shared" in name or name == "bias" else 0.15)
-    if hasattr(block, "post_mlp_layernorm"):
-        block.post_mlp_layernorm = nn.Identity()
+    if folder.startswith("granite") and hasattr(config, "shared_intermediate_size"):  # their layer adds it
+        block.shared_mlp = next(c for c in classes_of(folder, "modeling") if c.__name__.endswith("MLP"))(
+            config
+        )
+        block.register_forward_hook(lambda _, given, y: first_of(y) + block.shared_mlp(*given))
+    for tensor in block.state_dict().values():
+        tensor.copy_(torch.randn(tensor.shape).mul(0.15).half())
     return block
+
+
+def first_of(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+def output_of(block, x):
+    return first_of(block(x[None].clone())).view_as(x)
+
+
+def routed_part(block):
+    """Returns the block with all that is around its routed experts made to do nothing."""
+    for name, tensor in block.state_dict().items():
+        if "shared" in name or name == "bias":
+            tensor.zero_()
+    block.post_mlp_layernorm = nn.Identity()
+    block.shared_expert_combination_strategy = "sum"
+    return block
+
+
+class LogitsType(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is nn.functional.linear and args[1].shape == (EXPERTS, HIDDEN):
+            self.dtype = result.dtype
+        return result
+
+
+def rounds_logits(folder, config):
+    """Returns whether the block of a bf16 model makes its logits in bf16."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with LogitsType() as logits:
+            output_of(block_of(folder, config), torch.randn(1, HIDDEN))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return logits.dtype == torch.bfloat16
+
+
+def save(block, folder):
+    """Saves the block as a layer: the matrices of experts in fp16, and the router in fp32."""
+    tensors = {
+        f"model.layers.{LAYER}.mlp.{name}": tensor.half()
+        if re.search("proj|linear|experts.[mf]", name)
+        else tensor
+        for name, tensor in block.state_dict().items()
+    }
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
 def weights_of(block):
@@ -147,7 +211,18 @@ def test_a_config_is_read_as_its_model_computes_or_the_difference_is_named(tmp_p
                 pytest.skip(f"{folder} is newer than the reader, which says so")
             raise
     block, x = block_of(folder, config), torch.randn(40, HIDDEN)
-    output = block(x[None].clone())
-    expected = (output[0] if isinstance(output, tuple) else output).view_as(x)
     assert (model.experts, model.hidden, model.intermediate) == (EXPERTS, HIDDEN, INTERMEDIATE)
+    assert model.round_logits == rounds_logits(folder, config)
+    save(block, tmp_path)
+    if switch in OTHER_BLOCKS.get(folder, ()):
+        with pytest.warns(UserWarning, match="which is left out"):
+            resolve(tmp_path, block=True)
+        with pytest.raises(ValueError, match="which is not supported"):
+            load_layer(tmp_path, LAYER, device="cpu")
+    else:
+        expected = output_of(block, x)
+        assert (
+            in_fp32(load_layer(tmp_path, LAYER, device="cpu"), x) - expected
+        ).norm() < 1e-5 * expected.norm()
+    expected = output_of(routed_part(block), x)
     assert (as_read(model, block, x) - expected).norm() < 2e-3 * expected.norm()

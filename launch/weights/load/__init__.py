@@ -1,0 +1,1 @@
+"""Loads an MoE layer from a checkpoint as it was published."""
