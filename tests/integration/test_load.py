@@ -125,6 +125,8 @@ CASES = {
         dtype=torch.float16,
     ),
 }
+# Ranks have kernels of their own, so only these compile them. The reference runs the ranks of all.
+RANKS_ON_KERNELS = ("a gated shared expert", "FP8 blocks", "gpt-oss's MXFP4", "INT4 with a bf16 shared expert")
 
 
 def publish(folder, case):
@@ -154,9 +156,12 @@ def test_a_layer_and_the_sum_of_its_ranks_match_transformers(device, tmp_path, n
 
     parts = filter(None, [layer.experts, layer.shared_expert])
     tolerance = max(part._options.format.tolerance(x.dtype, part.input_quant) for part in parts)
-    ranks = ranks_of(tmp_path, device)
     assert error(layer(x), expected) < tolerance
-    assert error(sum(rank(x).float() for rank in ranks), expected) < tolerance
+
+    ranks = ranks_of(tmp_path, device)
+    assert error(sum(in_fp32(rank, x) for rank in ranks), expected) < 1e-5
+    if name in RANKS_ON_KERNELS:
+        assert error(sum(rank(x).float() for rank in ranks), expected) < tolerance
     for index, rank in enumerate(ranks):
         ep_rank, tp_rank = divmod(index, TP)
         for field, whole in shard_experts(layer.experts, tp_rank, TP)._tensors.items():

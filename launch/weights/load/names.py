@@ -9,7 +9,7 @@ from launch.weights.families import BLOCK_NAMES
 
 _PROJECTIONS = {
     "gate_up": "gate_up_proj|input_linear|fc1",
-    "gate": "gate_proj|w1",
+    "gate": "gate_proj|w1|linear_gate",
     "up": "up_proj|w3|v1",
     "down": "down_proj|w2|output_linear|fc2",
 }

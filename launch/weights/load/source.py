@@ -16,9 +16,9 @@ def _check_same_tensors(experts: dict[int | None, Projections], count: int) -> N
     if None in experts and len(experts) > 1:
         raise ValueError(f"it has both stacked experts and single ones, beside {some}")
     if None not in experts and (odd := set(experts) ^ set(range(count))):
-        expert = min(filter(None, odd), default=0)
-        state = "has" if expert in experts else "lacks"
-        raise ValueError(f"the config counts {count} experts, but beside {some} it {state} expert {expert}")
+        least = min(expert or 0 for expert in odd)
+        state = "has" if least in experts else "lacks"
+        raise ValueError(f"the config counts {count} experts, but beside {some} it {state} expert {least}")
     named = {
         expert: {(role, key): name for role, module in own.items() for key, name in module.tensors.items()}
         for expert, own in experts.items()
