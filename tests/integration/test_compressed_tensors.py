@@ -152,7 +152,6 @@ def test_other_layers_are_left_to_compressed_tensors_and_ignored_experts_keep_16
     ("preset", "changes", "reason"),
     [
         ("W3A16", {}, "its weights are 3-bit int"),
-        ("W4AFP8", {}, "its 4-bit weights take a byte each"),
         (
             "W8A16",
             {"strategy": "channel", "group_size": None},
@@ -160,18 +159,24 @@ def test_other_layers_are_left_to_compressed_tensors_and_ignored_experts_keep_16
         ),
     ],
 )
-def test_other_formats_are_refused_before_anything_is_loaded(tmp_path, preset, changes, reason):
-    save(tmp_path, scheme_of(preset, **changes))
-    with pytest.raises(ValueError, match=rf"cute_moe cannot load model\.layers\.0\.mlp\.experts: {reason}"):
-        load_whole(tmp_path, "cpu")
+def test_other_formats_are_widened_with_a_warning(device, tmp_path, preset, changes, reason):
+    plain = save(tmp_path, scheme_of(preset, **changes))
+    with pytest.warns(
+        UserWarning, match=rf"cannot keep model\.layers\.0\.mlp\.experts packed: {reason}.*widens"
+    ):
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path, experts_implementation="cute_moe", device_map=device
+        )
+    assert_same_experts(model.requires_grad_(False), plain, TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-def test_a_refused_format_runs_in_16_bits_if_that_is_asked_for(device, tmp_path):
-    plain, asked = save(tmp_path, scheme_of("W8A16")), CompressedTensorsConfig(dequantize=True)
+def test_experts_run_in_16_bits_if_that_is_asked_for(device, tmp_path):
+    plain, asked = save(tmp_path, scheme_of("W4A16")), CompressedTensorsConfig(dequantize=True)
     model = AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=asked, experts_implementation="cute_moe", device_map=device
     )
+    assert experts_in(model)[0].down_proj.dtype == torch.bfloat16
     assert_same_experts(model.requires_grad_(False), plain, TOLERANCE[torch.bfloat16])
 
 
@@ -189,13 +194,19 @@ def test_a_text_model_under_a_vision_one_as_kimi_k2_5(device, tmp_path):
     assert bytes_of_experts(model) < 0.3 * bytes_of_experts(plain)
 
 
-def test_a_missing_expert_or_a_config_that_disagrees_is_refused(tmp_path):
+def test_a_missing_expert_is_refused_and_a_config_that_disagrees_is_named(tmp_path):
     save(tmp_path, scheme := scheme_of("W4A16"))
     edit(tmp_path, lambda tensors: tensors.pop("model.layers.0.mlp.experts.3.up_proj.weight_scale"))
     with pytest.raises(ValueError, match=r"must have 8 tensors .*up_proj\.weight_scale .* and has 7"):
         load_whole(tmp_path, "cpu")
     edit(tmp_path, quantization_config=config_of(scheme, [*ONLY_EXPERTS, "re:.*down_proj"]))
-    with pytest.raises(ValueError, match=r"its two matrices need one format.* and no format"):
+    with pytest.warns(UserWarning, match=r"its two matrices need one format.* and no format"):
+        load_whole(tmp_path, "cpu")
+
+
+def test_a_format_that_transformers_lacks_too_is_named_before_it_fails(tmp_path):
+    save(tmp_path, scheme_of("W4AFP8"))
+    with pytest.warns(UserWarning, match="its 4-bit weights take a byte each"), pytest.raises(RuntimeError):
         load_whole(tmp_path, "cpu")
 
 

@@ -90,7 +90,9 @@ def test_dequantize_is_obeyed(device, gpt_oss):
 
 def test_missing_scales_are_named(gpt_oss):
     edit(gpt_oss, lambda tensors: tensors.pop("model.layers.1.mlp.experts.down_proj_scales"))
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts: .* nothing for its down_proj_scale"):
+    with pytest.raises(
+        ValueError, match=r"layers\.1\.mlp\.experts packed: .* nothing for its down_proj_scale"
+    ):
         load_whole(gpt_oss, "cpu")
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,10 @@ _COMPRESSED: dict[str, tuple[str, _Finish | None]] = {
 _SUFFIXES = {suffix for suffix, _ in _COMPRESSED.values()}
 # What a format may have no use for: the codes have a shape, and 4-bit weights take their input in 16 bits.
 _UNUSED = rf"experts\..*(weight_shape|input_global_scale|{ZERO_POINT}|{INPUT_SCALE})$"
+
+
+class FormatError(ValueError):
+    """The experts' codes are in a format that the kernels lack."""
 
 
 class _Stack(ConversionOps):
@@ -127,7 +132,17 @@ def _sources(
     return sources
 
 
-def _format_of(codes: list[_Source], scheme: Scheme) -> Mapping[str, Any]:
+def _source_of(sources: Mapping[str, _Source], name: str) -> _Source:
+    if name not in sources:
+        raise ValueError(f"the checkpoint has nothing for its {name}, in any layout that is known")
+    return sources[name]
+
+
+def _format_of(module: Any, sources: Mapping[str, _Source], scheme: Scheme) -> Mapping[str, Any]:
+    """Returns the fields of the module's format, or none if the checkpoint has its matrices in 16 bits."""
+    codes = [_source_of(sources, matrix) for matrix in experts.matrix_names(module)]
+    if not any(source.is_quantized for source in codes):
+        return {}
     first, second = (scheme.fields_of([source.key.rpartition(".")[0]]) for source in codes)
     if first != second or not first:
         stated = " and ".join(str(dict(fields) or "no format") for fields in (first, second))
@@ -141,21 +156,11 @@ def _format_of(codes: list[_Source], scheme: Scheme) -> Mapping[str, Any]:
     return first
 
 
-def _pack(module: Any, sources: Mapping[str, _Source], scheme: Scheme) -> None:
-    """Replaces the module's matrices, if the checkpoint has codes for them. `sources` has its own names."""
-
-    def source_of(name: str) -> _Source:
-        if name not in sources:
-            raise ValueError(f"the checkpoint has nothing for its {name}, in any layout that is known")
-        return sources[name]
-
-    matrices, count = experts.matrix_names(module), len(module.down_proj)
-    codes = [source_of(matrix) for matrix in matrices]
-    if not any(source.is_quantized for source in codes):
-        return
+def _pack(module: Any, sources: Mapping[str, _Source], fields: Mapping[str, Any]) -> None:
+    """Replaces the module's matrices with codes and scales. `sources` has its own names."""
     if not experts.is_ours(module):
         raise ValueError("its config selects another implementation, which could not read its codes")
-    fields = _format_of(codes, scheme)
+    matrices, count = experts.matrix_names(module), len(module.down_proj)
     extras = {
         ZERO_POINT: fields.get("zero_points"),
         GLOBAL_SCALE: FORMATS[fields["quant"]].needs_global_scales,
@@ -163,10 +168,18 @@ def _pack(module: Any, sources: Mapping[str, _Source], scheme: Scheme) -> None:
     }
     suffixes = [SCALE, "", *(suffix for suffix, is_needed in extras.items() if is_needed)]
     for name in [matrix + suffix for suffix in suffixes for matrix in matrices]:
-        module.register_parameter(name, source_of(name).parameter(count))
+        module.register_parameter(name, _source_of(sources, name).parameter(count))
     module.is_transposed = False
     module._is_hf_initialized = True  # the model's initialiser would draw random numbers for the codes
     module._cute_moe_format = fields["quant"], fields.get("input_quant", "auto")
+
+
+@contextmanager
+def _naming(path: str, error: type[ValueError]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as reason:
+        raise error(f"{experts.NAME} cannot keep {path} packed: {reason}") from reason
 
 
 def pack_experts(
@@ -176,6 +189,9 @@ def pack_experts(
 
     Args:
         checkpoint: Its tensors by name. Only their shapes and types are read.
+
+    Raises:
+        FormatError: Before the model is changed.
     """
     modules = {path: module for path, module in model.named_modules() if experts.has_hook(module)}
     names = {
@@ -184,13 +200,13 @@ def pack_experts(
     }
     wanted = [f"{path}.{name}" for path in modules for name in names[path]]
     sources = _sources(model, wanted, checkpoint, conversions)
+    quantized = []
     for path, module in modules.items():
         own = {name: sources[f"{path}.{name}"] for name in names[path] if f"{path}.{name}" in sources}
-        try:
-            _pack(module, own, scheme)
-        except ValueError as reason:
-            raise ValueError(
-                f"{experts.NAME} cannot load {path}: {reason}. With dequantize=True in a "
-                "quantization_config, transformers widens the experts to 16 bits instead"
-            ) from reason
+        with _naming(path, FormatError):
+            if fields := _format_of(module, own, scheme):
+                quantized.append((path, own, fields))
+    for path, own, fields in quantized:
+        with _naming(path, ValueError):
+            _pack(modules[path], own, fields)
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import warnings
 from typing import Any
 
 from transformers import modeling_utils
@@ -49,17 +50,24 @@ class Mxfp4Quantizer(_KeepsExpertsPacked):
 
 
 class CompressedTensorsQuantizer(_KeepsExpertsPacked, CompressedTensorsHfQuantizer):
-    """Leaves all layers but the routed experts to compressed-tensors."""
+    """Leaves other layers to compressed-tensors, and the experts too if the kernels lack their format."""
+
+    _is_packed = True
 
     def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
         stacking = list(filter(packed.stacks_experts, conversions))
         others = super().update_weight_conversions([c for c in conversions if c not in stacking], *model)
         ours = [conversion for theirs in stacking for conversion in packed.compressed_conversions(theirs)]
-        return self._pack_for(ours + others)
+        try:
+            return self._pack_for(ours + others)
+        except packed.FormatError as reason:
+            warnings.warn(f"{reason}. So transformers widens all the experts to 16 bits", stacklevel=1)
+            self._is_packed = False
+            return super().update_weight_conversions(conversions, *model)
 
     def is_serializable(self) -> bool:
-        """Returns False, since the experts keep only those of the checkpoint's tensors that they use."""
-        return False
+        """Returns False for packed experts, which keep only the tensors that they use."""
+        return not self._is_packed and super().is_serializable()
 
 
 _QUANTIZERS = {"mxfp4": Mxfp4Quantizer, "compressed-tensors": CompressedTensorsQuantizer}
