@@ -29,7 +29,7 @@ _KEYS = {
     "intermediate_size ffn_hidden_size",
     "activation": "mlp_hidden_act hidden_activation hidden_act activation_function",
     "limit": "swiglu_limit",
-    "scoring": "scoring_func moe_router_activation_func expert_selection_fn",
+    "scoring": "scoring_func score_func moe_router_activation_func moe_router_activation expert_selection_fn",
     "selection_bias": "use_expert_bias use_routing_bias use_moe_router_bias",
     "renormalize": "norm_topk_prob moe_renormalize",
     "groups": "n_group num_expert_group",
@@ -191,6 +191,10 @@ def _note_differences(config: Config, family: Family, reading: Reading) -> None:
             f"its model_type {config.get('model_type')!r} is unknown, so its router is too"
         )
     causes = [f"its {key} is {config[key]}" for key in family.other_router_if if config.get(key)]
+    if key := _first_key(config, _KEYS["scoring"].split()):
+        stated, known = _SPELLINGS.get(config[key], config[key]), reading.fields.get("scoring", "softmax")
+        if stated != known:
+            reading.cautions.append(f"its {key} is {stated!r}, but its model_type scores by {known}")
     for cause in filter(None, [family.other_router, *causes]):
         reading.cautions.append(f"no Router routes as it does ({cause}), so give its ids to fused_experts")
     hashed = config.get("num_hash_layers") or (config.get("mlp_layer_types") or []).count("hash_moe")

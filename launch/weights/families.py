@@ -78,7 +78,11 @@ def _shared_as_dense(config: Config) -> Fields:
 
 
 def _step(config: Config) -> Fields:
-    return FP32_LOGITS if config.get("need_fp32_gate") else {}
+    """These keys are from Step's own code."""
+    return {
+        "round_logits": not config.get("need_fp32_gate"),
+        "renormalize": config.get("norm_expert_weight", True),
+    }
 
 
 def _longcat(config: Config) -> Fields:

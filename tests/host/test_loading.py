@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub.errors import EntryNotFoundError
 
-from launch import load_layer
+from launch import load_layer, shard_experts
 from tests.integration import packers
 from tests.integration.files import write
 
@@ -196,6 +196,16 @@ def test_steps_stacks_and_mistrals_names_give_the_same_experts(tmp_path):
         ("swiglu_step", 5),
         ("swiglu_step", 16),
     ]
+
+
+@pytest.mark.parametrize("size", [192, 384])
+def test_ranks_that_split_a_block_of_scales_get_what_shard_experts_gives(tmp_path, size):
+    config = CONFIG | {"hidden_size": size, "moe_intermediate_size": size, "quantization_config": FP8}
+    whole = load(write(tmp_path, config, tensors_of(packers.fp8_block, size=size))).experts
+    for rank in range(2):
+        loaded = load(tmp_path, tp=2, rank=rank).experts
+        for name, tensor in shard_experts(whole, rank, 2)._tensors.items():
+            assert torch.equal(loaded._tensors[name].float(), tensor.float())
 
 
 def test_of_a_hub_model_only_the_files_with_the_ranks_tensors_are_downloaded(tmp_path, monkeypatch):

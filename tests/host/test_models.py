@@ -75,6 +75,7 @@ def written(folder, name="qwen3-30b-a3b", **changes):
         ({"model_type": "longcat_flash", "zero_expert_num": 9, "route_scale": 1}, "zero_expert_num is 9"),
         ({"num_experts_per_tok": [4, 8, 8]}, "differ in num_experts_per_tok: 8 is used, and not 4"),
         ({"swiglu_limits": [0, 0, 7.0]}, "differ in swiglu_limits: 0 is used, and not 7.0"),
+        ({"scoring_func": "sigmoid"}, "scoring_func is 'sigmoid', but its model_type scores by softmax"),
         ({"num_hash_layers": 3}, "first 3 layers take their ids from a table"),
     ],
 )

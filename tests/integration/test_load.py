@@ -1,6 +1,7 @@
 """`load_layer` on every format and naming scheme, against the block that transformers runs."""
 
 import functools
+import gc
 import re
 import runpy
 import sys
@@ -126,7 +127,12 @@ CASES = {
     ),
 }
 # Ranks have kernels of their own, so only these compile them. The reference runs the ranks of all.
-RANKS_ON_KERNELS = ("a gated shared expert", "FP8 blocks", "gpt-oss's MXFP4", "INT4 with a bf16 shared expert")
+RANKS_ON_KERNELS = (
+    "a gated shared expert",
+    "FP8 blocks",
+    "gpt-oss's MXFP4",
+    "INT4 with a bf16 shared expert",
+)
 
 
 def publish(folder, case):
@@ -202,7 +208,7 @@ def test_scales_keep_the_form_that_the_commands_compile_for(tmp_path):
 def test_what_compressed_tensors_writes_has_the_values_that_it_reads(
     tmp_path, preset, changes, quant, input_quant
 ):
-    library = pytest.importorskip("compressed_tensors.quantization")
+    library = pytest.importorskip("compressed_tensors", minversion="0.21").quantization
     scheme = library.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     config = library.QuantizationConfig(config_groups={"0": scheme}).model_dump(mode="json")
@@ -230,12 +236,14 @@ def test_transformers_own_stacks_give_the_same_layer(tmp_path, kind):
     plain = load_layer(write(tmp_path / "plain", *saved(kind)), LAYER, device="cpu")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
     model.save_pretrained(tmp_path, save_original_format=False, max_shard_size="1MB")
-    assert_same_bits(load_layer(tmp_path, LAYER, device="cpu").state_dict(), plain.state_dict())
+    stacked = load_layer(tmp_path, LAYER, device="cpu").state_dict()
+    torch.testing.assert_close(stacked, plain.state_dict(), rtol=0, atol=0, check_dtype=False)
 
 
 def test_the_gpu_holds_at_most_one_expert_more_than_the_ranks_part(device, tmp_path):
     needs_gpu(device)
     write(tmp_path, *saved("llama4_text"))
+    gc.collect()  # or earlier tests' tensors could be freed meanwhile
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     layer = load_layer(tmp_path, LAYER, TP, EP, rank=1)

@@ -1,6 +1,6 @@
 """Copies one rank's part of some experts to its device."""
 
-import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,6 +38,13 @@ def _kind(matrix: Matrix) -> str:
     return f"{matrix.quant or '16-bit'} ({', '.join(parts)})"
 
 
+def _like(outline: Matrix, matrix: Matrix) -> Matrix:
+    """Returns the matrix, after checking that it can share its tensors with the outlined one."""
+    if _kind(matrix) != _kind(outline):
+        raise ValueError(f"{matrix.name} is {_kind(matrix)}, but {outline.name} is {_kind(outline)}")
+    return matrix
+
+
 def _outline(matrix: Matrix) -> Matrix:
     """Returns the matrix without its values, so that a converted one's memory is freed."""
     return matrix._replace(parts={key: part.to("meta") for key, part in matrix.parts.items()})
@@ -52,19 +59,16 @@ def _tensors(name: str, matrix: Matrix) -> Iterator[tuple[str, Tensor]]:
         yield fields[key], part[None]
 
 
-def _format_fields(source: Source, outlines: dict[str, Matrix], device: torch.device) -> Fields:
+def _format_fields(source: Source, outlines: dict[str, Matrix]) -> Fields:
     """Returns the fields of `Experts` that say how the weights and their inputs are quantised."""
     down = outlines["w2"]
     if (first := outlines["w13"]).quant != down.quant:
         raise ValueError(f"{first.name} is {_kind(first)}, but {down.name} is {_kind(down)}")
     if down.quant is None:
         return {}
-    fields: Fields = {"quant": down.quant, "input_quant": source.stated.get("input_quant", "auto")}
     if down.quant.endswith("_block") and source.roles["w13"] == ["gate_up"]:
         check_blocks_are_unambiguous(len(first.parts["data"]))
-    if source.stated.get("static"):
-        fields |= {field: source.input_scale(name).to(device) for name, field in _INPUT_SCALES.items()}
-    return fields
+    return {"quant": down.quant, "input_quant": source.stated.get("input_quant", "auto")}
 
 
 def _whole(source: Source, outlines: dict[str, Matrix], count: int) -> dict[str, Tensor]:
@@ -95,41 +99,38 @@ def _as_taken(tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {field: tensor.squeeze(1) if tensor.dim() == 2 else tensor for field, tensor in tensors.items()}
 
 
+def _allocate(
+    stacks: dict[str, Tensor], options: Fields, share: Share
+) -> tuple[dict[str, Tensor], dict[str, Cut]]:
+    """Returns empty tensors for the rank's part of the stacks, and which part that is."""
+    experts, cuts = Experts(**_as_taken(stacks), **options), {}
+    if share.tp > 1:
+        cuts = cuts_of_rank(experts, share.tp_rank, share.tp)
+        experts = shard_experts(experts, share.tp_rank, share.tp)
+    shaped = {field: part if field in cuts else stacks[field] for field, part in experts._tensors.items()}
+    return {field: part.new_empty(part.shape, device=share.device) for field, part in shaped.items()}, cuts
+
+
+def _other_tensors(source: Source, is_static: bool, share: Share) -> dict[str, Any]:
+    """Returns the fields of `Experts` that depend on all experts, and not only on the rank's."""
+    tensors = {field: source.input_scale(name) for name, field in _INPUT_SCALES.items() if is_static}
+    if len(share.experts) < source.count:
+        local_ids = [e - share.experts.start if e in share.experts else -1 for e in range(source.count)]
+        tensors["expert_map"] = torch.tensor(local_ids, dtype=torch.int32)
+    return {field: tensor.to(share.device) for field, tensor in tensors.items()}
+
+
 def load_experts(source: Source, fields: Fields, share: Share) -> Experts:
     """Returns a rank's part, as `shard_experts` would cut it. One matrix at a time is read beside it."""
-    first = share.experts[0]
+    first = share.experts.start
     outlines = {name: _outline(source.matrix(roles[0], first)) for name, roles in source.roles.items()}
-    options = {name: fields[name] for name in _OPTIONS if name in fields}
-    options |= _format_fields(source, outlines, share.device)
-    stacks = _whole(source, outlines, len(share.experts))
-    plain = {name: value for name, value in options.items() if not isinstance(value, Tensor)}
-    whole = part = Experts(**_as_taken(stacks), **plain)
-    cuts: dict[str, Cut] = {}
-    if share.tp > 1:
-        cuts, part = (
-            cuts_of_rank(whole, share.tp_rank, share.tp),
-            shard_experts(whole, share.tp_rank, share.tp),
-        )
-    tensors = {
-        field: torch.empty_like(tensor if field in cuts else stacks[field], device=share.device)
-        for field, tensor in part._tensors.items()
-    }
-
+    options = {name: fields[name] for name in _OPTIONS if name in fields} | _format_fields(source, outlines)
+    others = _other_tensors(source, "quant" in options and source.stated.get("static", False), share)
+    tensors, cuts = _allocate(_whole(source, outlines, len(share.experts)), options, share)
     for name, roles in source.roles.items():
         own = [field for field, _ in _tensors(name, outlines[name]) if field in tensors]
         by_role = {field: cut._replace(halves=1) if len(roles) > 1 else cut for field, cut in cuts.items()}
-        for local, expert in enumerate(share.experts):
-            for half, role in enumerate(roles):
-                matrix = source.matrix(role, expert)
-                if (kind := _kind(matrix)) != (wanted := _kind(outlines[name])):
-                    raise ValueError(f"{matrix.name} is {kind}, but {outlines[name].name} is {wanted}")
-                targets = {field: tensors[field][local, None].chunk(len(roles), 1)[half] for field in own}
-                _fill(targets, by_role, name, matrix)
-                del matrix
-    experts = Experts(**_as_taken(tensors), **options)
-    if len(share.experts) == source.count:
-        return experts
-    local_ids = [e - first if e in share.experts else -1 for e in range(source.count)]
-    return dataclasses.replace(
-        experts, expert_map=torch.tensor(local_ids, dtype=torch.int32, device=share.device)
-    )
+        for (local, expert), (half, role) in itertools.product(enumerate(share.experts), enumerate(roles)):
+            targets = {field: tensors[field][local, None].chunk(len(roles), 1)[half] for field in own}
+            _fill(targets, by_role, name, _like(outlines[name], source.matrix(role, expert)))
+    return Experts(**_as_taken(tensors), **others, **options)
