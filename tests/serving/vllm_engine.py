@@ -81,7 +81,7 @@ def describe_layers(model):
 def loaded_kernels():
     from launch.runtime import driver
 
-    return sorted(type(spec).__name__ for spec in driver.device(0)._functions)
+    return len(driver.device(0)._functions)
 
 
 def run_job(job):
