@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -46,14 +45,14 @@ class Block(NamedTuple):
 class Parts:
     """The ways to make a block from calls that have neither a router's weight nor a shared expert."""
 
-    def __init__(self, block: Block, side: torch.cuda.Stream, library: ModuleType = launch) -> None:
-        self.block, self.side, self.library = block, side, library
+    def __init__(self, block: Block, side: torch.cuda.Stream) -> None:
+        self.block, self.side = block, side
         router, tokens = block.router, len(block.x)
         rule = {name: getattr(router, name) for name in ["scoring", "bias", "groups", "top_groups", "scale"]}
-        self.router = library.Router(router.top_k, **rule)
-        self.gate_router = library.Router(1, scoring="sigmoid", renormalize=False)
+        self.router = launch.Router(router.top_k, **rule)
+        self.gate_router = launch.Router(1, scoring="sigmoid", renormalize=False)
         self.experts, self.shared = (
-            library.Experts(e.w13, e.w2, quant=e.quant, w13_scale=e.w13_scale, w2_scale=e.w2_scale)
+            launch.Experts(e.w13, e.w2, quant=e.quant, w13_scale=e.w13_scale, w2_scale=e.w2_scale)
             for e in (block.experts, block.shared_expert)
         )
         self.choices = block.x.new_zeros(tokens, 1, dtype=torch.int32), block.x.new_ones(tokens, 1)
@@ -62,13 +61,13 @@ class Parts:
         x, router = self.block.x, self.block.router
         precision: dict[str, Any] = {} if router.round_logits else {"out_dtype": torch.float32}
         logits = torch.mm(x, router.weight.T, **precision)
-        return self.library.fused_moe(x, logits, self.experts, self.router, shared=shared())
+        return launch.fused_moe(x, logits, self.experts, self.router, shared=shared())
 
     def _shared_by_our_kernels(self) -> Tensor:
         x, gate = self.block.x, self.block.shared_gate
         if gate is None:
-            return self.library.fused_experts(x, *self.choices, self.shared)
-        return self.library.fused_moe(x, functional.linear(x, gate[None]), self.shared, self.gate_router)
+            return launch.fused_experts(x, *self.choices, self.shared)
+        return launch.fused_moe(x, functional.linear(x, gate[None]), self.shared, self.gate_router)
 
     def _shared_by_cublas(self) -> Tensor:
         x, gate = self.block.x, self.block.shared_gate
@@ -107,10 +106,10 @@ def make_blocks(model: Model, experts: launch.Experts, tokens: int) -> list[Bloc
     return [Block(x, experts, model.make_router("cuda"), **model.make_shared("cuda")) for x in inputs]
 
 
-def ways_by_parts(blocks: list[Block], library: ModuleType = launch) -> list[list[Call]]:
+def ways_by_parts(blocks: list[Block]) -> list[list[Call]]:
     """Returns each way's calls, after checking that it gives what the one call gives."""
     side = torch.cuda.Stream()
-    ways = [list(calls) for calls in zip(*(Parts(b, side, library).ways() for b in blocks), strict=True)]
+    ways = [list(calls) for calls in zip(*(Parts(b, side).ways() for b in blocks), strict=True)]
     expected = blocks[0].in_one_call().float()
     for calls in ways:
         errors = (calls[0]() - expected).norm(dim=1) / expected.norm(dim=1)

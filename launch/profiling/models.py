@@ -76,8 +76,17 @@ class Model:
         """Returns the shared expert as a layer of its own, if calls are to run one."""
         if not (self.block and self.shared_intermediate):
             return None
-        alone = dataclasses.replace(self, experts=1, top_k=1, groups=1, top_groups=1, ep=1, block=False)
-        return dataclasses.replace(alone, intermediate=self.shared_intermediate, weight_on_input=False)
+        return dataclasses.replace(
+            self,
+            experts=1,
+            top_k=1,
+            intermediate=self.shared_intermediate,
+            groups=1,
+            top_groups=1,
+            weight_on_input=False,
+            ep=1,
+            block=False,
+        )
 
     def _normal(self, device: torch.device | str, *size: int) -> torch.Tensor:
         tensor = torch.empty(size, dtype=getattr(torch, self.dtype), device=device)

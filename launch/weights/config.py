@@ -18,13 +18,12 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "bfloat16": "bfloat16", "float1
 CONFIG_FILE, MODELOPT_FILE = "config.json", "hf_quant_config.json"
 
 _LATENT_WIDTHS = "moe_latent_size routed_expert_hidden_size moe_hidden_size"
-_MODEL_WIDTHS = "d_model hidden_size"
 # The keys that configs use for each field, the most specific first.
 _KEYS = {
     "experts": "n_routed_experts num_local_experts num_experts moe_num_experts",
     "top_k": "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_k moe_topk "
     "moe_top_k",
-    "hidden": f"{_LATENT_WIDTHS} {_MODEL_WIDTHS}",
+    "hidden": f"{_LATENT_WIDTHS} d_model hidden_size",
     "intermediate": "moe_intermediate_size expert_intermediate_size expert_ffn_hidden_size "
     "intermediate_size ffn_hidden_size",
     "activation": "mlp_hidden_act hidden_activation hidden_act activation_function",
