@@ -14,6 +14,7 @@ from launch.api.quantized import Quantized
 from launch.api.queries import explain, workspace_size
 from launch.api.router import Router
 from launch.api.steps import SortedRows, grouped_gemm1, grouped_gemm2, route, sort_by_expert
+from launch.comm.all_to_all import AllToAll
 from launch.comm.communicator import Communicator
 from launch.problem.tactic import Tactic
 from launch.weights.load.layer import load_layer
@@ -22,6 +23,7 @@ from launch.weights.shard import shard_experts
 
 __version__ = "0.2.0"
 __all__ = [
+    "AllToAll",
     "Communicator",
     "ExpertOutputs",
     "Experts",

@@ -8,13 +8,14 @@ from typing import Annotated
 import torch
 import typer
 
-from launch.profiling import allreduce, benchmark, cli, contention, plot, timer
+from launch.profiling import all_to_all, allreduce, benchmark, cli, contention, plot, timer
 from launch.profiling.models import Model
 from launch.runtime import driver
 
 __all__: list[str] = []
 _PLOT = Path("bench.svg")
 _ADDS_HELP = "Time the layer with deterministic=False."
+_ALL_TO_ALL_HELP = "Under torchrun: split the experts over the ranks, each of which has --tokens of its own."
 
 
 def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
@@ -34,6 +35,22 @@ def _bench_allreduce(model: Model, counts: list[int], as_json: bool) -> None:
             f"Allreduce, residual and norm at H {model.hidden}, over {setting['world']} of {setting['gpu']}"
         )
         cli.print_table(["tokens", "strategy", "µs", "all_reduce and separate steps, µs"], rows)
+
+
+def _bench_all_to_all(model: Model, counts: list[int], as_json: bool) -> None:
+    with allreduce.torchrun_group("--all-to-all") as rank:
+        gpu, backend = driver.current_gpu().name, torch.distributed.get_backend()
+        model = all_to_all.over_ranks(model, torch.distributed.get_world_size())
+        timings = all_to_all.bench(model, counts)
+    if rank != 0:
+        return
+    if as_json:
+        setting = {"gpu": gpu, "world": model.ep, "backend": backend, "layer": model.shape._asdict()}
+        print(json.dumps(setting | {"results": [timing._asdict() for timing in timings]}, indent=2))
+    else:
+        print(f"{cli.describe(model)}, over {model.ep} of {gpu}, by {backend}")
+        in_graphs = ["fixed, in a graph, µs", "all-gather, in a graph, µs"]
+        cli.print_table(["tokens of each rank", "exact, µs", "fixed, µs", *in_graphs], timings)
 
 
 def _print_table(rows: list[benchmark.Measurement], ceilings: timer.Ceilings) -> None:
@@ -69,6 +86,7 @@ def main(
     uniform: Annotated[bool, typer.Option("--uniform", help="Load all experts equally.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     of_allreduce: cli.Allreduce = False,
+    of_all_to_all: Annotated[bool, typer.Option("--all-to-all", help=_ALL_TO_ALL_HELP)] = False,
     nondeterministic: Annotated[bool, typer.Option("--nondeterministic", help=_ADDS_HELP)] = False,
     plotted: Annotated[bool, typer.Option("--plot", help=f"Draw time over floor in {_PLOT}.")] = False,
     plot_file: Annotated[Path | None, typer.Option(help="Draw it in this .svg, .png or .pdf.")] = None,
@@ -78,6 +96,11 @@ def main(
     plot_file = plot_file or (_PLOT if plotted else None)
     if of_allreduce and (plot_file or nondeterministic):
         raise ValueError("--plot and --nondeterministic are for a layer, and not for --allreduce")
+    if of_all_to_all and (of_allreduce or plot_file or nondeterministic):
+        raise ValueError("--allreduce, --plot and --nondeterministic are not for --all-to-all")
+    if of_all_to_all:
+        _bench_all_to_all(model, counts, as_json)
+        return
     if plot_file:
         plot.expect_drawable(plot_file)
     if of_allreduce:

@@ -17,6 +17,7 @@ __all__: list[str] = []
 _GPUS = {"sm90": H100, "sm100": B200, "sm103": B300}
 _RANKS_HELP = "Also the sum over this many ranks, bare or with a residual and a weighted norm."
 _ADDS_HELP = "Also the kernels of deterministic=False."
+_ALL_TO_ALL_HELP = "Also both modes of an all-to-all over the ranks of --ep."
 
 
 def tactics_for(model: Model, gpu: Gpu) -> list[Tactic]:
@@ -38,6 +39,7 @@ def main(
     ranks: Annotated[int | None, typer.Option(help=_RANKS_HELP, min=1)] = None,
     norm_quant: Annotated[str | None, typer.Option(help="With --ranks, the norm's quantised format.")] = None,
     nondeterministic: Annotated[bool, typer.Option("--nondeterministic", help=_ADDS_HELP)] = False,
+    all_to_all: Annotated[bool, typer.Option("--all-to-all", help=_ALL_TO_ALL_HELP)] = False,
 ) -> None:
     """Fill the kernel cache for an MoE layer, at every token count. No GPU is needed."""
     name = arch.lower().replace("_", "").removesuffix("a")
@@ -47,7 +49,7 @@ def main(
     if presorted and model.block:
         raise ValueError("--presorted is for the GEMMs that are called alone, and not for --block")
     gpu = _GPUS[name]
-    extras = kernels.Extras(presorted, nondeterministic, ranks, norm_quant)
+    extras = kernels.Extras(presorted, nondeterministic, ranks, norm_quant, all_to_all)
     specs = kernels.for_serving(model, tactics_for(model, gpu), extras, gpu)
     with cli.progress_bars() as progress:
         compiler.binaries(specs, gpu.arch, lambda done, total: progress("Compiling", done, total))

@@ -12,7 +12,9 @@ from launch.api.quantized import Quantized, with_input
 from launch.api.router import Router
 from launch.arguments.checks import expect_type
 from launch.arguments.names import SHARED_PREFIX, Tensors
+from launch.comm.all_to_all import AllToAll
 from launch.comm.communicator import Communicator
+from launch.ops.all_to_all import ALL_TO_ALL, ExchangeOptions
 from launch.ops.calls import FUSED_EXPERTS, FUSED_MOE
 from launch.problem.layer import Constraints, LayerOptions
 from launch.problem.routing import RouterOptions
@@ -36,6 +38,7 @@ class _Keywords(TypedDict, total=False):
     shared_expert: Experts | None
     shared_gate: Tensor | None
     expert_load: Tensor | None
+    all_to_all: AllToAll | None
 
 
 def add_shared_expert(tensors: Tensors, shared_expert: Experts) -> ExpertOptions:
@@ -54,6 +57,7 @@ def run_layer(
     comm: Communicator | None = None,
     norm: Norm | None = None,
     shared_expert: ExpertOptions | None = None,
+    all_to_all: AllToAll | None = None,
 ) -> Any:
     """Runs a layer on tensors by name, for callers that look up their weights at every call.
 
@@ -63,12 +67,21 @@ def run_layer(
         expect_type("tactic", constraints.tactic, Tactic)
     tensors, quantized_from = with_input("x", x, tensors)
     op = FUSED_EXPERTS if router is None else FUSED_MOE
-    if norm is None and comm is None:  # the usual call, whose host time matters most
+    if norm is None and comm is None and all_to_all is None:  # the usual call, whose host time matters most
         options = LayerOptions(experts, router, quantized_from, None, None, constraints, shared_expert)
         return op.call(tensors, options)["out"]
     finalize = add_finalize(tensors, norm, comm)
     options = LayerOptions(experts, router, quantized_from, *finalize, constraints, shared_expert)
-    return result_of(op.call(tensors, options), norm)
+    if all_to_all is None:
+        return result_of(op.call(tensors, options), norm)
+    expect_type("all_to_all", all_to_all, AllToAll)
+    if comm is not None:
+        raise ValueError(
+            "comm and all_to_all were both given, but all_to_all already sums over its ranks; to sum over "
+            "tensor-parallel ranks too, pass the result to allreduce"
+        )
+    tensors.update(all_to_all._tensors)
+    return result_of(ALL_TO_ALL.call(tensors, ExchangeOptions(options, all_to_all._name)), norm)
 
 
 @overload
@@ -115,6 +128,7 @@ def fused_moe(
     shared_expert: Experts | None = None,
     shared_gate: Tensor | None = None,
     expert_load: Tensor | None = None,
+    all_to_all: AllToAll | None = None,
 ) -> Tensor | Normed:
     """Routes each token by its `[T, E]` logits, then does what `fused_experts` does.
 
@@ -138,7 +152,9 @@ def fused_moe(
     }
     shared_options = None if shared_expert is None else add_shared_expert(tensors, shared_expert)
     constraints = Constraints(tactic, deterministic, batch_invariant)
-    return run_layer(x, tensors, experts._options, router._options, constraints, comm, norm, shared_options)
+    return run_layer(
+        x, tensors, experts._options, router._options, constraints, comm, norm, shared_options, all_to_all
+    )
 
 
 @overload
@@ -179,6 +195,7 @@ def fused_experts(
     shared_expert: Experts | None = None,
     shared_gate: Tensor | None = None,
     expert_load: Tensor | None = None,
+    all_to_all: AllToAll | None = None,
 ) -> Tensor | Normed:
     """Returns `[T, H]`: for each token, the weighted sum of its experts' outputs.
 
@@ -203,6 +220,8 @@ def fused_experts(
             token's term comes from the rank that has its first choice.
         shared_gate: `[H]` or `[1, H]`. `sigmoid(x @ shared_gate)` then scales the shared expert's output.
         expert_load: int32, with an element for each expert on any rank. Every choice adds one to its own.
+        all_to_all: Each rank of its group passes its own tokens, any number up to `max_tokens`, and gets
+            their whole outputs. The shared expert then runs on the rank whose tokens they are.
     """
     expect_type("experts", experts, Experts)
     tensors = {
@@ -218,4 +237,4 @@ def fused_experts(
     }
     shared_options = None if shared_expert is None else add_shared_expert(tensors, shared_expert)
     constraints = Constraints(tactic, deterministic, batch_invariant)
-    return run_layer(x, tensors, experts._options, None, constraints, comm, norm, shared_options)
+    return run_layer(x, tensors, experts._options, None, constraints, comm, norm, shared_options, all_to_all)

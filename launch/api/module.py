@@ -14,7 +14,9 @@ from launch.api.router import Router
 from launch.arguments.checks import expect_integer, expect_type
 from launch.arguments.names import SHARED_PREFIX
 from launch.arguments.operands import operands_of
+from launch.comm.all_to_all import AllToAll
 from launch.comm.communicator import Communicator
+from launch.ops import all_to_all as exchange
 from launch.ops import coverage, flow
 from launch.ops.autograd import without_backward
 from launch.planning.plan import Plan
@@ -123,6 +125,7 @@ class MoeLayer(nn.Module):
         deterministic: bool = True,
         batch_invariant: bool = False,
         expert_load: Tensor | None = None,
+        all_to_all: AllToAll | None = None,
     ) -> Any:
         """Runs the layer. The keywords are those of `fused_moe` and `fused_experts`."""
         tensors: dict[str, Any] = {
@@ -148,7 +151,7 @@ class MoeLayer(nn.Module):
         constraints = Constraints(tactic, deterministic, batch_invariant)
         options = self._expert_options
         result = run_layer(
-            x, tensors, options[""], router, constraints, comm, norm, options.get(SHARED_PREFIX)
+            x, tensors, options[""], router, constraints, comm, norm, options.get(SHARED_PREFIX), all_to_all
         )
         if norm is None:
             return without_backward(result, x, *tensors.values())
@@ -160,11 +163,15 @@ class MoeLayer(nn.Module):
         """Compiles and loads every kernel that such a call needs, with 1 to `max_tokens` tokens.
 
         The other arguments are those of a call, with any number of tokens. Nothing is launched or written.
+        With `all_to_all`, every rank calls this, since it also exchanges their expert maps.
         """
         expect_integer("max_tokens", max_tokens, 1)
         gpu = flow.gpu_of(operands_of({"w2": self.w2}))
-        (problem,) = flow.rehearse(gpu, lambda: self.forward(x, *routing, **keywords)).problems
-        plans = list(coverage.plans(gpu, problem, max_tokens))
+        problems = flow.rehearse(gpu, lambda: self.forward(x, *routing, **keywords)).problems
+        if all_to_all := keywords.get("all_to_all"):
+            plans = exchange.warm_up(gpu, problems, max_tokens, self._tensors_of(""), all_to_all)
+        else:
+            plans = list(coverage.plans(gpu, problems[0], max_tokens))
         largest = max(plans, key=Plan.scratch_bytes)
         flow.check_workspace(largest, operands_of({"workspace": keywords.get("workspace")}))
         flow.load([launch.spec for plan in plans for launch in plan.launches], self.w2.device)

@@ -5,6 +5,7 @@ from typing import Any
 from typing_extensions import assert_never
 
 from launch.planning import steps
+from launch.planning.all_to_all import plan_pack, plan_sum
 from launch.planning.batches import plan_batches
 from launch.planning.layer import plan_layer
 from launch.planning.plan import Plan
@@ -13,12 +14,15 @@ from launch.problem import (
     BatchProblem,
     GemmProblem,
     LayerProblem,
+    PackProblem,
     Problem,
     RouteProblem,
     SortProblem,
+    SumProblem,
 )
 from launch.problem.gpu import Gpu
 from launch.problem.layer import Constraints
+from launch.scheduling.all_to_all import select_pack
 from launch.scheduling.layer import select_batches, select_layer, select_step
 from launch.scheduling.schedule import Schedule
 from launch.scheduling.tiled import select_sort
@@ -50,7 +54,11 @@ def select(gpu: Gpu, problem: Problem) -> Any:
             return strategy_for(problem.finalize, problem.tokens, problem.hidden)
         case SortProblem():
             return select_sort(problem.tokens, problem.routing.top_k)
-        case RouteProblem():
+        case PackProblem():
+            if problem.call.constraints.tactic:  # a bad one is refused now, before anything is sent
+                _select_layer(gpu, problem.layer)
+            return select_pack(gpu, problem)
+        case RouteProblem() | SumProblem():
             return None
         case _:
             assert_never(problem)
@@ -70,5 +78,9 @@ def plan(gpu: Gpu, problem: Problem, schedule: Any) -> Plan:
             return steps.plan_sort(problem, schedule)
         case RouteProblem():
             return steps.plan_route(problem)
+        case PackProblem():
+            return plan_pack(gpu, problem, schedule)
+        case SumProblem():
+            return plan_sum(gpu, problem)
         case _:
             assert_never(problem)

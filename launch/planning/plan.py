@@ -75,14 +75,15 @@ def _buffers(addresses: Sequence[Ref | int]) -> set[str]:
 
 
 class Plan:
-    def __init__(self) -> None:
+    def __init__(self, unfinished: set[str] | None = None) -> None:
+        """Starts a plan. `unfinished` names what earlier work may still be writing, if that is known."""
         self.launches: list[Launch] = []
         self.tensors: Outputs = {}  # which the runtime allocates, unless the caller passed them
         self.derived: dict[str, Ref] = {}  # what launches have made of some of the arguments, by their names
         self.group_sum: GroupSum | None = None
         # What may still be being written when the next launch starts. None stands for anything at all,
         # since the work ahead of this call is unknown.
-        self._unfinished: set[str] | None = None
+        self._unfinished = unfinished
 
     @property
     def follows_unknown_work(self) -> bool:

@@ -37,10 +37,10 @@ class Timing(NamedTuple):
 
 
 @contextmanager
-def torchrun_group() -> Iterator[int]:
+def torchrun_group(option: str = "--allreduce") -> Iterator[int]:
     """Yields the rank. Ranks that share a GPU, as in a test, use gloo, since NCCL refuses them."""
     if "LOCAL_RANK" not in os.environ:
-        raise ValueError("--allreduce needs a process for each rank: start the command with torchrun")
+        raise ValueError(f"{option} needs a process for each rank: start the command with torchrun")
     if not torch.cuda.is_available():
         raise RuntimeError("there is no GPU to time on")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())

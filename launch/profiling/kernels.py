@@ -18,8 +18,10 @@ from launch.api.layer import fused_experts, fused_moe
 from launch.api.norm import Norm
 from launch.api.quantized import Quantized
 from launch.api.steps import grouped_gemm1, grouped_gemm2, route, sort_by_expert
+from launch.comm.all_to_all import AllToAll
 from launch.ops import coverage, flow
 from launch.problem import AllreduceProblem, LayerProblem, Problem
+from launch.problem.all_to_all import Capacity
 from launch.problem.finalize import Finalize, Ranks
 from launch.problem.gpu import H100, Gpu
 from launch.problem.routing import MAX_ROWS
@@ -37,6 +39,7 @@ class Extras(NamedTuple):
     nondeterministic: bool = False
     ranks: int | None = None
     norm_quant: str | None = None
+    all_to_all: bool = False
 
     @property
     def deterministic_modes(self) -> list[bool]:
@@ -138,6 +141,15 @@ def _layer_calls(samples: _Samples, tactics: Sequence[Tactic], extras: Extras, g
         yield from _tiled_calls(samples, tactic, extras, gpu)
 
 
+def _with_all_to_all(samples: _Samples, calls: Iterable[Call]) -> Iterator[Call]:
+    """Yields those of the calls that are whole layers, in both modes of an all-to-all."""
+    modes = [AllToAll._for_rehearsal(Capacity(samples.model.ep, _SAMPLE_TOKENS, e)) for e in (False, True)]
+    for call in calls:
+        is_refused = isinstance(call.args[0], Quantized) and samples.model.static
+        if call.func in (fused_moe, fused_experts) and not is_refused:
+            yield from (partial(call, all_to_all=mode) for mode in modes)
+
+
 def _over_ranks(problem: Problem, world: int | None) -> Iterator[Problem]:
     """Yields the problem as it is, and then as each strategy would sum it over so many ranks."""
     yield problem
@@ -150,7 +162,7 @@ def _over_ranks(problem: Problem, world: int | None) -> Iterator[Problem]:
 
 
 def _kernels_of(gpu: Gpu, model: Model, calls: Iterable[Call], world: int | None = None) -> set[KernelSpec]:
-    problems = (problem for call in calls for problem in flow.rehearse(gpu, call).problems)
+    problems = {problem for call in calls for problem in flow.rehearse(gpu, call).problems}
     variants = (variant for problem in problems for variant in _over_ranks(problem, world))
     return {
         spec for variant in variants for spec in coverage.kernels(gpu, variant, MAX_ROWS // model.shape.slots)
@@ -178,10 +190,12 @@ def for_allreduce(model: Model, extras: Extras, gpu: Gpu = H100) -> set[KernelSp
 def for_serving(model: Model, tactics: Sequence[Tactic], extras: Extras, gpu: Gpu = H100) -> set[KernelSpec]:
     """Returns what every call launches with any of the tactics, and its side inputs in their usual types."""
     samples = _Samples(model)
-    calls = (
+    calls = list(
         _block_calls(samples, tactics, extras) if model.block else _layer_calls(samples, tactics, extras, gpu)
     )
     specs = _kernels_of(gpu, model, calls)
+    if extras.all_to_all:
+        specs |= _kernels_of(gpu, model, _with_all_to_all(samples, calls))
     if extras.ranks:
         ends = [
             partial(samples.layer, shared=shared, norm=norm, tactic=tactics[0])

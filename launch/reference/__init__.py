@@ -6,6 +6,7 @@ It synchronises with the host, and the library never calls it in place of a kern
 """
 
 from launch.reference.collective import allreduce, quantize
+from launch.reference.exchange import all_to_all
 from launch.reference.layer import (
     fused_experts,
     fused_moe,
@@ -16,6 +17,7 @@ from launch.reference.layer import (
 )
 
 __all__ = [
+    "all_to_all",
     "allreduce",
     "fused_experts",
     "fused_moe",

@@ -7,6 +7,8 @@ from launch.arguments.names import SHARED_PREFIX
 from launch.ops.flow import dry_run, execute, is_dry
 from launch.problem.finalize import NORM_TENSORS
 from launch.problem.weights import EXPERT_TENSORS
+from launch.reference.layer import _count_choices, _logits
+from tests.integration.messages import packed
 
 NORM_FIELDS = ("weight", "residual", "bias", "pre_weight", "quant_scale")
 LAYER_REPORTS = ("out_ids", "out_weights", "expert_load")
@@ -73,6 +75,34 @@ def layer(given, options):
     else:
         y = reference.fused_experts(x, given["topk_ids"], given["topk_weights"], experts, **keywords)
     return allreduce(given | {"x": y}, options) | written
+
+
+def pack(given, options):
+    x, layer = input_of(given, "x", options.layer), options.layer
+    ids, weights = given.get("topk_ids"), given.get("topk_weights")
+    if layer.router:
+        router = router_of(given, layer.router)
+        ids, weights = reference.route(given["logits"] if "logits" in given else _logits(x, router), router)
+    sent = x, ids, weights, experts_of(given, layer.experts)
+    results = packed(*sent, given["owners"], options.capacity, given.get("num_tokens"))
+    if "expert_load" in given:
+        results["expert_load"] = given["expert_load"].clone()
+        _count_choices(results["expert_load"], ids, given.get("num_tokens"))
+    gates = torch.ones(len(ids), 1)
+    if "shared_gate" in given:
+        gates = (x.float() @ given["shared_gate"].float().view(-1, 1)).sigmoid()
+    return results | {
+        "out_ids": ids,
+        "out_weights": weights,
+        "shared_ids": 0 * gates,
+        "shared_weights": gates,
+    }
+
+
+def replies(given, options):
+    rows = torch.cat([given["replies"], given["replies"].new_zeros(1, given["replies"].shape[1])])
+    total = rows[given["row_of_slot"]].float().sum(1) + given.get("shared", 0)
+    return allreduce(given | {"x": total.to(rows.dtype)}, options)
 
 
 class StandIn:
