@@ -87,7 +87,7 @@ def main() -> None:
     copies = [[lambda: target.copy_(source)], [lambda: torch.neg(source, out=target)]]  # an engine, a kernel
     copy_tbps = 2 * source.nbytes / min(race(copies, 0.1)) / 1e6
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy at {copy_tbps:.2f} TB/s")
-    print("Packing with exact sizes includes the sort by rank.")
+    print("Packing with exact sizes includes its tally, which is a launch of its own.")
     rates = "of the copy rate | of a copy as large"
     print(
         f"| H | x | ranks | tokens | sizes | packing µs | {rates} | summing µs | {rates} |\n"

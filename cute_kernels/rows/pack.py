@@ -12,11 +12,12 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cute_kernels.numerics.quantize import block_scale, dynamic_scale, quantize_vector
 from cute_kernels.numerics.vectors import max_or_nan, packed_amax, widen
 from cute_kernels.primitives import memory
-from cute_kernels.primitives.memory import Vector, global_array, store_word
+from cute_kernels.primitives.memory import Vector, store_word
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import bits_float, select
-from cute_kernels.primitives.warp import reduce_float, reduce_int, warp_index
+from cute_kernels.primitives.warp import count_lanes, reduce_float, reduce_int, warp_index
 from cute_kernels.routing import choices
+from cute_kernels.routing.tally import first_message, message_of
 from cute_kernels.specs.base import VECTOR, WARP
 from cute_kernels.specs.formats import SCALE_BLOCK
 from cute_kernels.specs.pack import (
@@ -24,14 +25,19 @@ from cute_kernels.specs.pack import (
     WARP_BYTES,
     PackParams,
     PackSpec,
-    RanksParams,
-    RanksSpec,
     rank_slots,
 )
-from cute_kernels.specs.routing import ChoiceParams, Choices
 
 _SPAN_BYTES = 16 * WARP  # a vector for each lane
 _BLOCK_LANES = SCALE_BLOCK // VECTOR  # that share a block scale
+_NO_MESSAGE = 2**31 - 1
+
+
+class _Choice(NamedTuple):
+    """One of a token's choices, as it is sent."""
+
+    expert: Int32  # -1 if it is skipped
+    weight: Float32
 
 
 class _Payload(NamedTuple):
@@ -42,44 +48,14 @@ class _Payload(NamedTuple):
     scale_index: Int32  # among the message's scales. A thread whose index is past them has none.
 
 
-def _slots(spec: Choices) -> int:
-    return rank_slots(spec.local_experts, spec.top_k)
-
-
-def _lane_choice(spec: Choices, token: Int32) -> choices.Slot:
-    """Returns the choice that this lane reads. Spare lanes repeat the last."""
-    return choices.Slot(token, cutlass.min(cute.arch.lane_idx(), spec.top_k - 1), False)
-
-
-def _distinct_ranks(spec: Choices, rank: Int32) -> Int32:
-    """Returns the s-th lowest of the lanes' ranks to lane s, or -1 if there are fewer."""
-    lane, nowhere, found = cute.arch.lane_idx(), Int32(spec.local_experts), Int32(-1)
-    for slot in range(_slots(spec)):
-        lowest = reduce_int("min", rank)
-        found = select((lane == slot) & (lowest < nowhere), lowest, found)
-        rank = select(rank == lowest, nowhere, rank)
+def _distinct(slots: int, row: Int32) -> Int32:
+    """Returns the s-th lowest of the lanes' messages to lane s, or -1 if there are fewer."""
+    lane, found = cute.arch.lane_idx(), Int32(-1)
+    for slot in range(slots):
+        lowest = reduce_int("min", row)
+        found = select((lane == slot) & (lowest != _NO_MESSAGE), lowest, found)
+        row = select(row == lowest, Int32(_NO_MESSAGE), row)
     return found
-
-
-def _slot_address(spec: Choices, base: Int64, token: Int32) -> Int64:
-    return base + 4 * Int64(token * _slots(spec) + cute.arch.lane_idx())
-
-
-def _list_ranks(spec: Choices, params: ChoiceParams, token: Int32, base: Int64) -> None:
-    choice = _lane_choice(spec, token)
-    rank = choices.bin_of(spec, params, choice, choices.load_id(spec, params, choice))
-    ranks = _distinct_ranks(spec, rank)
-    store_word(_slot_address(spec, base, token), ranks, cute.arch.lane_idx() < _slots(spec))
-
-
-@cute.kernel
-def list_ranks(spec: cutlass.Constexpr[RanksSpec], params: RanksParams) -> None:
-    keep_parameters(params)
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
-    token = cute.arch.block_idx()[0] * (spec.threads // WARP) + warp_index()
-    if token < params.choices.route.tokens:
-        _list_ranks(spec.choices, params.choices, token, params.rank_of_slot)
 
 
 def _first_byte() -> Int32:
@@ -88,7 +64,8 @@ def _first_byte() -> Int32:
 
 
 def _token_scale(spec: PackSpec, vectors: list[Vector]) -> Float32:
-    assert spec.dtype and spec.target  # noqa: PT018
+    assert spec.dtype is not None
+    assert spec.target is not None
     peaks = memory.smem_array(memory.smem_base(), Float32)
     own = packed_amax(spec.dtype, [word for words in vectors for word in words])
     peaks[warp_index()] = reduce_float(max_or_nan, own)
@@ -98,7 +75,8 @@ def _token_scale(spec: PackSpec, vectors: list[Vector]) -> Float32:
 
 
 def _quantized(spec: PackSpec, params: PackParams, vectors: list[Vector]) -> _Payload:
-    assert spec.dtype and spec.target  # noqa: PT018
+    assert spec.dtype is not None
+    assert spec.target is not None
     target, values = spec.target, [widen(spec.dtype, words) for words in vectors]
     if not target.by_block:
         scale = _token_scale(spec, vectors)
@@ -127,28 +105,33 @@ def _message(params: PackParams, row: Int32) -> Int64:
 def _store_payload(spec: PackSpec, params: PackParams, row: Int32, payload: _Payload) -> None:
     store, shift = (memory.store_words, 1) if spec.target else (memory.store_vector, 0)
     message, first = _message(params, row), _first_byte()
-    for i, piece in enumerate(payload.pieces):
-        wanted = (row >= 0) & (first + i * _SPAN_BYTES < params.x_bytes)
-        store(message + Int64(first >> shift) + (i * _SPAN_BYTES >> shift), piece, wanted)
-    has_scale = (row >= 0) & (payload.scale_index < params.scales)
-    store_word(message + Int64(params.scales_offset + 4 * payload.scale_index), payload.scale, has_scale)
+    for offset, piece in zip(range(0, WARP_BYTES, _SPAN_BYTES), payload.pieces, strict=True):
+        store(message + Int64(first >> shift) + (offset >> shift), piece, first + offset < params.x_bytes)
+    scale_address = message + Int64(params.scales_offset + 4 * payload.scale_index)
+    store_word(scale_address, payload.scale, payload.scale_index < params.scales)
 
 
-def _store_choices(
-    spec: PackSpec, params: PackParams, row: Int32, expert: Int32, weight: Float32, wanted: Boolean | bool
-) -> None:
-    lane, top_k = cute.arch.lane_idx(), spec.choices.top_k
-    address = _message(params, row) + Int64(params.ids_offset + 4 * lane)
-    store_word(address, expert, (lane < top_k) & wanted)
-    store_word(address + 4 * top_k, weight, (lane < top_k) & wanted)
+def _store_choices(spec: PackSpec, params: PackParams, row: Int32, choice: _Choice, index: Int32) -> None:
+    """Stores the id and the weight of the choice with this index, if there is one."""
+    address, top_k = _message(params, row) + Int64(params.ids_offset + 4 * index), spec.choices.top_k
+    store_word(address, choice.expert, index < top_k)
+    store_word(address + 4 * top_k, choice.weight, index < top_k)
 
 
 @cute.jit
-def _tell_every_rank(
-    spec: PackSpec, params: PackParams, token: Int32, expert: Int32, weight: Float32
-) -> None:
+def _send(spec: PackSpec, params: PackParams, rows: Int32, payload: _Payload, choice: _Choice) -> None:
+    """Writes the token's messages, whose numbers the first lanes have."""
+    for slot in cutlass.range(count_lanes(rows >= 0), unroll=1):
+        row = cute.arch.shuffle_sync(rows, slot)
+        _store_payload(spec, params, row, payload)
+        if cutlass.const_expr(spec.exact):
+            _store_choices(spec, params, row, choice, cute.arch.thread_idx()[0])
+
+
+@cute.jit
+def _tell_every_rank(spec: PackSpec, params: PackParams, token: Int32, choice: _Choice) -> None:
     for rank in cutlass.range(warp_index(), spec.choices.local_experts, spec.warps, unroll=1):
-        _store_choices(spec, params, rank * params.capacity + token, expert, weight, True)
+        _store_choices(spec, params, rank * params.capacity + token, choice, cute.arch.lane_idx())
 
 
 def _store_shared_choice(params: PackParams, token: Int32) -> None:
@@ -160,11 +143,10 @@ def _store_shared_choice(params: PackParams, token: Int32) -> None:
 
 
 def _pack_token(spec: PackSpec, params: PackParams, token: Int32) -> None:
-    lane, warp, slots = cute.arch.lane_idx(), warp_index(), _slots(spec.choices)
-    source = spec.choices, params.choices, _lane_choice(spec.choices, token)
+    thread, world, top_k = cute.arch.thread_idx()[0], spec.choices.local_experts, spec.choices.top_k
+    slot = choices.Slot(token, cutlass.min(cute.arch.lane_idx(), top_k - 1), False)  # spare lanes repeat
+    source = spec.choices, params.choices, slot
     given, weight = choices.load_id(*source), choices.load_routed_weight(*source)
-    own_slot = _slot_address(spec.choices, params.row_of_slot, token)
-    rows = memory.load_integer(own_slot, "int32", lane < slots) if spec.exact else None
     first = _first_byte()
     start = params.x + Int64(token) * params.x_pitch + Int64(first)
     vectors = [
@@ -172,29 +154,29 @@ def _pack_token(spec: PackSpec, params: PackParams, token: Int32) -> None:
         for offset in range(0, WARP_BYTES, _SPAN_BYTES)
     ]
     rank = choices.bin_of(*source, given)
-    expert = select(rank < spec.choices.local_experts, Int32(given), -1)
+    choice = _Choice(select(rank < world, Int32(given), -1), weight)
     payload = _quantized(spec, params, vectors) if spec.target else _as_given(params, token, vectors)
-    if rows is None:
-        ranks = _distinct_ranks(spec.choices, rank)
-        rows = select(ranks >= 0, ranks * params.capacity + token, -1)
-        store_word(own_slot, rows, (warp == 0) & (lane < slots))
 
-    for slot in range(slots):
-        row = cute.arch.shuffle_sync(rows, slot)
-        _store_payload(spec, params, row, payload)
-        if spec.exact:
-            _store_choices(spec, params, row, expert, weight, (row >= 0) & (warp == slot % spec.warps))
+    if spec.exact:
+        row = message_of(world, params.tally, cutlass.min(rank, world - 1), token)
+    else:
+        row = rank * params.capacity + token
+    slots = rank_slots(world, top_k)
+    rows = _distinct(slots, select(rank < world, row, _NO_MESSAGE))
+    _send(spec, params, rows, payload, choice)
     if not spec.exact:
-        _tell_every_rank(spec, params, token, expert, weight)
-    choices.count_choice(*source, given, (warp == 0) & (lane < spec.choices.top_k))
+        _tell_every_rank(spec, params, token, choice)
+    store_word(params.row_of_slot + 4 * Int64(token * slots + thread), rows, thread < slots)
+    choices.count_choice(*source, given, thread < top_k)
     _store_shared_choice(params, token)
 
 
 @cute.jit
 def _store_counts(spec: PackSpec, params: PackParams) -> None:
-    offsets = global_array(params.offsets, Int32)
-    for rank in cutlass.range(cute.arch.thread_idx()[0], spec.choices.local_experts, spec.threads, unroll=1):
-        counts = [offsets[rank + 1] - offsets[rank], params.choices.route.tokens]
+    world = spec.choices.local_experts
+    for rank in cutlass.range(cute.arch.thread_idx()[0], world, spec.threads, unroll=1):
+        start, end = [first_message(world, params.tally, rank + i, Int32(0)) for i in range(2)]
+        counts = [end - start, params.choices.route.tokens]
         memory.store_words(params.counts + 8 * Int64(rank), counts, Boolean(True))
 
 
@@ -212,4 +194,4 @@ def pack(spec: cutlass.Constexpr[PackSpec], params: PackParams) -> None:
         if token == 0:
             _store_counts(spec, params)
     elif token >= params.choices.route.tokens:
-        _tell_every_rank(spec, params, token, Int32(-1), Float32(0.0))
+        _tell_every_rank(spec, params, token, _Choice(Int32(-1), Float32(0.0)))

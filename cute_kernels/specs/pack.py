@@ -16,6 +16,9 @@ from cute_kernels.specs.routing import ChoiceParams, Choices
 LANE_VECTORS = 4  # of 16 bytes, that a thread loads together
 WARP_BYTES = 16 * LANE_VECTORS * WARP
 MOST_WARPS = 32  # in a block, and on an SM at 64 registers for each thread
+MAX_RANKS = MOST_WARPS * WARP
+RUN_TOKENS = 32  # a bit for each, in one word
+MOST_PART_RUNS = 32
 
 
 def rank_slots(world: int, top_k: int) -> int:
@@ -23,22 +26,38 @@ def rank_slots(world: int, top_k: int) -> int:
     return min(world, top_k)
 
 
-class RanksParams(NamedTuple):
+class Tally(NamedTuple):
+    """Which tokens go to which rank, by runs of 32 tokens and by parts of some runs."""
+
+    parts: Int = 0
+    part_runs: Int = 0
+    # int32 [runs, world, 2]: the tokens of the part's earlier runs that go to a rank, and a bit for each of
+    # this run's that does.
+    runs: Address = 0
+    starts: Address = 0  # int32 [parts, world + 1]: a part's messages to all lower ranks
+
+
+class TallyParams(NamedTuple):
     choices: ChoiceParams
-    rank_of_slot: Address  # int32 [tokens, slots]
+    tally: Tally
 
 
 @dataclass(frozen=True)
-class RanksSpec(SimpleSpec):
-    """Lists each token's ranks for the sort, with a warp for each token."""
+class TallySpec(SimpleSpec):
+    """Makes the tally, with a block for each part. It has a thread for each rank, and some to spare."""
 
-    entry: ClassVar[str] = "cute_kernels.rows.pack:list_ranks"
-    params: ClassVar[type] = RanksParams
+    entry: ClassVar[str] = "cute_kernels.routing.tally:tally_ranks"
+    params: ClassVar[type] = TallyParams
+    threads = MAX_RANKS
 
     choices: Choices
 
-    def accesses(self, params: RanksParams, maps: Sequence[Any]) -> Accesses:
-        return Accesses([params.rank_of_slot])
+    @property
+    def smem_bytes(self) -> int:
+        return 4 * (MOST_WARPS + MOST_PART_RUNS * self.choices.local_experts)
+
+    def accesses(self, params: TallyParams, maps: Sequence[Any]) -> Accesses:
+        return Accesses([params.tally.runs, params.tally.starts])
 
 
 class PackParams(NamedTuple):
@@ -55,7 +74,7 @@ class PackParams(NamedTuple):
     scales_offset: Int
     row_of_slot: Address  # int32 [tokens, slots]: the message of each slot, or -1
     capacity: Int = 0  # messages for each rank, unless the sizes are exact
-    offsets: Address = 0  # with exact sizes, int32 [world + 1]: each rank's first message
+    tally: Tally = Tally()  # with exact sizes
     counts: Address = 0  # with exact sizes, int32 [world, 2]: each rank's messages, and this rank's tokens
     shared_ids: Address = 0  # if not 0, int32 [tokens] and fp32 [tokens]: the choices of a shared expert
     shared_weights: Address = 0
@@ -65,9 +84,9 @@ class PackParams(NamedTuple):
 class PackSpec(SimpleSpec):
     """Reads a token once, with a block for each, and writes a message to each of its ranks.
 
-    With exact sizes, the sort has given each slot a message. Otherwise token t has message t of every rank,
-    and there is a block for each t up to the capacity. Every such message gets ids, so that a rank can tell
-    which are its own.
+    With exact sizes, messages lie in the order of their ranks and then of their tokens, with no gaps.
+    Otherwise token t has message t of every rank, and there is a block for each t up to the capacity. Every
+    such message gets ids, so that a rank can tell which are its own.
     """
 
     entry: ClassVar[str] = "cute_kernels.rows.pack:pack"
@@ -92,6 +111,6 @@ class PackSpec(SimpleSpec):
         return 4 * self.warps if self.target and not self.target.by_block else 0
 
     def accesses(self, params: PackParams, maps: Sequence[Any]) -> Accesses:
-        places = params.counts if self.exact else params.row_of_slot
+        places = params.row_of_slot, params.counts
         shared = params.shared_ids, params.shared_weights
-        return Accesses([params.messages, places, params.choices.expert_load, *shared])
+        return Accesses([params.messages, *places, params.choices.expert_load, *shared])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from cute_kernels.specs.routing import MAX_EXPERTS
+from cute_kernels.specs.pack import MAX_RANKS
 from launch.arguments.checks import expect_flag, expect_integer
 from launch.arguments.names import COMM_STATE
 from launch.comm.peers import gather
@@ -88,7 +88,7 @@ class AllToAll:
     def _set_up(self, group: Any, rank: int, capacity: Capacity, device: str) -> None:
         expect_integer("max_tokens", capacity.max_tokens, 1)
         expect_flag("exact", capacity.exact)
-        expect_integer("the group's size", capacity.world, 1, MAX_EXPERTS)
+        expect_integer("the group's size", capacity.world, 1, MAX_RANKS)
         self.rank, (self.world_size, self.max_tokens, self.exact) = rank, capacity
         self._group, self._capacity = group, capacity
         self._holds: tuple[bool, ...] = ()

@@ -22,8 +22,8 @@ from launch.problem import (
 )
 from launch.problem.gpu import Gpu
 from launch.problem.layer import Constraints
-from launch.scheduling.all_to_all import select_pack
 from launch.scheduling.layer import select_batches, select_layer, select_step
+from launch.scheduling.linear import select_linear
 from launch.scheduling.schedule import Schedule
 from launch.scheduling.tiled import select_sort
 from launch.tuning.selection import tactic_for
@@ -57,7 +57,7 @@ def select(gpu: Gpu, problem: Problem) -> Any:
         case PackProblem():
             if problem.call.constraints.tactic:  # a bad one is refused now, before anything is sent
                 _select_layer(gpu, problem.layer)
-            return select_pack(gpu, problem)
+            return select_linear(gpu, problem.layer, decodes=False)
         case RouteProblem() | SumProblem():
             return None
         case _:

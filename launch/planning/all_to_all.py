@@ -4,14 +4,23 @@ from dataclasses import replace
 
 import torch
 
-from cute_kernels.specs.base import WARP, ceil_div
+from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.matmul import InputScaleParams
-from cute_kernels.specs.pack import WARP_BYTES, PackParams, PackSpec, RanksParams, RanksSpec
-from cute_kernels.specs.routing import ChoiceParams, Choices, RouteParams
+from cute_kernels.specs.pack import (
+    MOST_PART_RUNS,
+    RUN_TOKENS,
+    WARP_BYTES,
+    PackParams,
+    PackSpec,
+    Tally,
+    TallyParams,
+    TallySpec,
+)
+from cute_kernels.specs.routing import Choices
 from cute_kernels.specs.rows import ReduceSpec
 from launch.arguments.operands import dtype_name
-from launch.planning.matmul import Order, Slab
-from launch.planning.plan import Launch, Plan, Ref, named
+from launch.planning.matmul import Slab
+from launch.planning.plan import Launch, Plan, named
 from launch.planning.rows import ConvertedRows, Rows, readable_if_given, readable_input, writable
 from launch.planning.stages import prepare
 from launch.planning.stages.allreduce import Result, from_sorted_rows
@@ -19,8 +28,10 @@ from launch.planning.stages.finalize import Finalizer, add_reduce
 from launch.planning.stages.linear import Products, add_linear
 from launch.problem.all_to_all import OWNERS, PackProblem, SumProblem
 from launch.problem.gpu import Gpu
-from launch.scheduling.all_to_all import PackSchedule
-from launch.scheduling.schedule import SortSchedule
+from launch.scheduling.schedule import LinearSchedule
+
+_TALLY_PARTS = 16  # more would be tallied sooner, but every token adds up a word of each
+_FEWEST_PART_RUNS = 4  # at top-8, a choice for each thread
 
 
 def _choices_of_ranks(plan: Plan, problem: PackProblem, products: Products) -> prepare.ChoiceSource:
@@ -32,24 +43,18 @@ def _choices_of_ranks(plan: Plan, problem: PackProblem, products: Products) -> p
     )
 
 
-def _add_sort_by_rank(
-    plan: Plan, problem: PackProblem, schedule: SortSchedule, choices: prepare.ChoiceSource, row_of_slot: Ref
-) -> Ref:
-    """Gives each slot its message, and returns the address of each rank's first."""
-    tokens, slots, world = problem.tokens, problem.slots, problem.capacity.world
-    ranks, *unused = (
-        plan.scratch(name, 4 * tokens * slots) for name in ["rank_of_slot", "token_of_row", "weight_of_row"]
+def _add_tally(plan: Plan, tokens: int, choices: prepare.ChoiceSource) -> Tally:
+    runs, world = ceil_div(tokens, RUN_TOKENS), choices.spec.local_experts
+    part_runs = min(MOST_PART_RUNS, max(_FEWEST_PART_RUNS, ceil_div(runs, _TALLY_PARTS)))
+    parts = ceil_div(runs, part_runs)
+    tally = Tally(
+        parts,
+        part_runs,
+        runs=plan.scratch("runs", 8 * parts * part_runs * world),
+        starts=plan.scratch("starts", 4 * parts * (world + 1)),
     )
-    offsets, spec = plan.scratch("offsets", 4 * (world + 1)), RanksSpec(choices.spec)
-    plan.add(Launch(spec, ceil_div(tokens, spec.threads // WARP), RanksParams(choices.params, ranks)))
-    by_rank = prepare.ChoiceSource(
-        Choices(world, world, slots, "int32", "float32", None, None, None),
-        ChoiceParams(RouteParams(tokens, ids=ranks, weights=ranks), slots, 1, slots, 1, 0, 0),
-    )
-    prepare.add_sort(
-        plan, by_rank, schedule, Order(tokens * slots, offsets, unused[0], unused[1], row_of_slot)
-    )
-    return offsets
+    plan.add(Launch(TallySpec(choices.spec), parts, TallyParams(choices.params, tally)))
+    return tally
 
 
 def _pack_spec(problem: PackProblem, choices: Choices, x_bytes: int) -> PackSpec:
@@ -59,15 +64,14 @@ def _pack_spec(problem: PackProblem, choices: Choices, x_bytes: int) -> PackSpec
     return replace(spec, dtype=dtype_name(call.x.dtype), target=call.weights.w13.input_format)
 
 
-def plan_pack(gpu: Gpu, problem: PackProblem, schedule: PackSchedule) -> Plan:
+def plan_pack(gpu: Gpu, problem: PackProblem, linear: LinearSchedule) -> Plan:
     """Returns a plan whose results are `messages`, `row_of_slot` and, with exact sizes, `counts`.
 
     Given a shared expert, it also makes that one's choices: `shared_ids` and `shared_weights`.
     """
     plan, layer, (tokens, _, capacity, message) = Plan(), problem.layer, problem
     x = readable_input(plan, layer.x, layer.weights.w13, tokens)
-    multiplies = isinstance(x, Rows) and tokens > 0
-    products = add_linear(plan, gpu, layer, schedule.linear, Rows(*x[:2])) if multiplies else Products()
+    products = add_linear(plan, gpu, layer, linear, x) if isinstance(x, Rows) and tokens else Products()
     choices = _choices_of_ranks(plan, problem, products)
 
     x_bytes = message.hidden * layer.x.data.dtype.itemsize
@@ -92,12 +96,12 @@ def plan_pack(gpu: Gpu, problem: PackProblem, schedule: PackSchedule) -> Plan:
             shared_ids=plan.output("shared_ids", (tokens, 1), torch.int32),
             shared_weights=plan.output("shared_weights", (tokens, 1), torch.float32),
         )
-    if schedule.sort is None:
+    if capacity.exact:
+        counts = plan.output("counts", (capacity.world, 2), torch.int32)
+        params = params._replace(tally=_add_tally(plan, tokens, choices), counts=counts)
+        plan.add(Launch(spec, max(1, tokens), params))  # a rank with no tokens still has counts to send
+    else:
         plan.add(Launch(spec, capacity.max_tokens, params._replace(capacity=capacity.max_tokens)))
-        return plan
-    offsets = _add_sort_by_rank(plan, problem, schedule.sort, choices, params.row_of_slot)
-    counts = plan.output("counts", (capacity.world, 2), torch.int32)
-    plan.add(Launch(spec, max(1, tokens), params._replace(offsets=offsets, counts=counts)))
     return plan
 
 

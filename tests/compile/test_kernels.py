@@ -11,7 +11,7 @@ from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.traits import ARCHITECTURES
 from cute_kernels.specs.linear import LinearSpec, LinearTile
 from cute_kernels.specs.matmul import Activation
-from cute_kernels.specs.pack import PackSpec, RanksSpec
+from cute_kernels.specs.pack import PackSpec, TallySpec
 from cute_kernels.specs.quantize import QuantizeSpec
 from cute_kernels.specs.routing import Choices, RouteSpec, RoutingRule, SortSpec
 from cute_kernels.specs.rows import CopySpec, ReduceSpec
@@ -37,7 +37,7 @@ LARGEST = RoutingRule(1024, 32, "softmax", True, 1, 1, "float32", "bfloat16")
 GIVEN = Choices(256, 256, 8, "int32", "float32", None, None, None)
 ROUTED = dataclasses.replace(GIVEN, rule=GROUPED)
 TO_RANKS = dataclasses.replace(GIVEN, local_experts=8, map_dtype="int32")
-TO_MOST_RANKS = Choices(1024, 256, 32, "int64", "float16", "int32", "int64", None)
+TO_MOST_RANKS = Choices(1024, 1024, 32, "int64", "float16", "int32", "int64", None)
 DENSE = Source("dense", True, weights_dtype="float32", ids_dtype="int64", active_dtype="int32")
 NORM = NormRule("float32", True, "float32", True, "float32", "nvfp4_swizzled", True, True)
 
@@ -141,7 +141,7 @@ PORTABLE = {
         SortSpec("whole", ROUTED, quantize=QuantizeSpec("bfloat16", BY_BLOCK)),
         {"MATCH", "F2FP"},
     ),
-    "list ranks": (RanksSpec(TO_MOST_RANKS), {"REDUX", "STG"}),
+    "tally ranks": (TallySpec(TO_MOST_RANKS), {"ATOMS", "POPC"}),
     "pack": (PackSpec(TO_RANKS, 7, exact=False), {"REDUX", "UBLKPF", "STG"}),
     "pack by blocks": (PackSpec(TO_MOST_RANKS, 32, False, "float16", BY_BLOCK), {"REDUX", "F2FP"}),
     "pack by tokens": (PackSpec(TO_RANKS, 7, True, "bfloat16", ActivationFormat("int8", "token")), {"BAR"}),

@@ -140,7 +140,7 @@ def check_whole_block(place):
         assert_same([ids, load], [expected_ids, expected_load])
         assert_near(weights, expected_weights, rtol=1e-3)
 
-        view = x.T.contiguous().T
+        view = x.clone().T.contiguous().T
         assert_same(warmed(layer, view, out=view, **keywords), y)
         assert_same(view, y)
         assert_matches(
@@ -165,9 +165,9 @@ def check_bits(place):
             assert_same(y, sum(parts)[-count:].bfloat16())
 
 
-def check_compiled(place, exact, loads, **how):
-    layer = MoeLayer(shares_of(whole_experts("bfloat16"), place.world)[place.rank], Router(TOP_K))
-    all_to_all = place.all_to_all(exact)
+def check_compiled(place, exact, loads, device, **how):
+    share = shares_of(whole_experts("bfloat16"), place.world)[place.rank]
+    layer, all_to_all = MoeLayer(share, Router(TOP_K)).to(device), place.all_to_all(exact)
 
     def block(x, logits):
         return layer(x, logits, all_to_all=all_to_all, tactic=SMALL)
@@ -175,7 +175,7 @@ def check_compiled(place, exact, loads, **how):
     compiled = torch.compile(block, fullgraph=True, **how)
     with torch.no_grad():
         for load in loads:
-            inputs = [tensor.clone() for tensor in place.own(load)]
+            inputs = [tensor.to(device, copy=True) for tensor in place.own(load)]
             assert_same(compiled(*inputs), block(*inputs))
 
 
@@ -188,6 +188,9 @@ def check_refusals(place):
     def call(experts, all_to_all=all_to_all):
         return fused_experts(x, *choices, experts, all_to_all=all_to_all, tactic=SMALL)
 
+    if support.DRY:
+        call(own)
+        return
     without_five = torch.where(torch.arange(EXPERTS) == 5, -1, own.expert_map)
     with pytest.raises(ValueError, match="no rank's expert_map holds expert 5"):
         call(dataclasses.replace(own, expert_map=without_five))
@@ -205,8 +208,9 @@ def check_refusals(place):
         call(own)
 
 
-def check_on_kernels(place):
-    """Checks all but the refusals. Each size of group takes some of the cases, to save compiling."""
+def check_cases(place):
+    """Each size of group takes some of the cases, to save compiling."""
+    check_refusals(place)
     if place.world == 2:
         check_formats(place, VARIANTS)
         check_formats(place, ["bfloat16", "fp8_block"], DECODE)

@@ -3,6 +3,7 @@
 Run as a module under torchrun, this is a rank.
 """
 
+import gc
 import json
 import os
 import re
@@ -48,12 +49,12 @@ GROUP_SIZES = (2, 3, 4)
     ],
 )
 def test_every_byte_of_the_messages_and_of_their_sum(variant, hidden, world, top_k, exact):
-    """Half of the tokens are padding in one case, and the last case takes two launches to sort."""
+    """The tally has from no part to over 16 of the longest. In one case half of the tokens are padding."""
     experts = quantized_experts(variant, 1, hidden, 16) if variant else make_experts(1, hidden, 16)
     owners = torch.randint(world, [256], dtype=torch.int32)
     layer_tensors = experts._tensors | {"expert_map": owners.clamp(max=1) - 1, "owners": owners}
-    for tokens, live in [(0, 0), (1, 1), (77, 40), (8200 // min(world, top_k), 8200)]:
-        tokens = min(tokens, 2**24 // hidden) if exact else min(tokens, 600)
+    for tokens, live in [(0, 0), (1, 1), (77, 40), (700, 700), (17000, 17000)]:
+        tokens = min(tokens, 2**25 // hidden // (min(world, top_k) if exact else world))
         capacity, num_tokens = Capacity(world, tokens + 3, exact), torch.tensor([live])
         x = uneven(torch.randn(1, tokens, hidden + 8))[0].bfloat16()[:, :hidden]
         if variant and "given" in variant:
@@ -79,8 +80,7 @@ def test_every_byte_of_the_messages_and_of_their_sum(variant, hidden, world, top
 def be_one_of_four_ranks():
     for place in parallel_experts.places_in_groups(GROUP_SIZES):
         with torch.device("cuda"):
-            parallel_experts.check_on_kernels(place)
-            parallel_experts.check_refusals(place)
+            parallel_experts.check_cases(place)
 
 
 def check_graph(place):
@@ -120,24 +120,15 @@ def be_a_rank_with_nccl():
     place = Place(distributed.get_rank(), distributed.get_world_size())
     with torch.device("cuda"):
         check_graph(place)
-    torch.set_default_device("cuda")
-    parallel_experts.check_compiled(place, False, [[9] * place.world] * 4, mode="reduce-overhead")
-    torch.compiler.reset()  # NCCL cannot shut down while a graph uses it
+    parallel_experts.check_compiled(place, False, [[9] * place.world] * 4, "cuda", mode="reduce-overhead")
+    torch.compiler.reset()
+    gc.collect()  # NCCL cannot shut down while a graph uses it
 
 
 def test_two_three_and_four_ranks_match_the_reference(torchrun):  # noqa: F811
     if support.DRY:
         for place in [Place(rank, world) for world in GROUP_SIZES for rank in range(world)]:
-            parallel_experts.check_on_kernels(place)
-            layer = MoeLayer(
-                parallel_experts.shares_of(parallel_experts.whole_experts("bfloat16"), place.world)[
-                    place.rank
-                ]
-            )
-            x, logits = place.own([8] * place.world)
-            layer(
-                x, *reference.route(logits, Router(TOP_K)), all_to_all=place.all_to_all(False), tactic=SMALL
-            )
+            parallel_experts.check_cases(place)
     stop_if_dry()
     assert torchrun(max(GROUP_SIZES), __name__).count("is done") == max(GROUP_SIZES)
 
@@ -146,7 +137,7 @@ def test_nccl_in_a_graph_and_under_the_compiler(torchrun):  # noqa: F811
     world = max(1, min(4, torch.cuda.device_count()))
     if support.DRY:
         check_graph(Place(0, world))
-        parallel_experts.check_compiled(Place(0, world), False, [[9] * world], backend="aot_eager")
+        parallel_experts.check_compiled(Place(0, world), False, [[9] * world], "cpu", backend="aot_eager")
     stop_if_dry()
     assert torchrun(world, __name__, "nccl").count("is done") == world
 

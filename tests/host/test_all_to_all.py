@@ -41,7 +41,7 @@ def be_a_rank(rank, store):
             parallel_experts.check_given_choices(place)
             parallel_experts.check_whole_block(place)
         else:
-            parallel_experts.check_compiled(place, True, [(5, 0), (9, 0)], backend="aot_eager")
+            parallel_experts.check_compiled(place, True, [(5, 0), (9, 0)], "cpu", backend="aot_eager")
     distributed.barrier()
 
 
