@@ -16,9 +16,12 @@ def _width(hidden: int, count: int) -> int:
 
 
 def stored_slab_columns(shape: LayerShape, tokens: int) -> int:
-    """Returns the width of the fewest slabs whose rows fit in the scratch."""
+    """Returns the width of the fewest slabs whose routed rows fit in the scratch.
+
+    A shared expert's rows come on top, as its output would if it had launches of its own.
+    """
     output_bytes = 2 * tokens * shape.hidden
-    return _width(shape.hidden, ceil_div(shape.slots * output_bytes, max(_SCRATCH_BYTES, 2 * output_bytes)))
+    return _width(shape.hidden, ceil_div(shape.top_k * output_bytes, max(_SCRATCH_BYTES, 2 * output_bytes)))
 
 
 def atomic_slab_columns(gpu: Gpu, shape: LayerShape, tokens: int) -> int | None:
