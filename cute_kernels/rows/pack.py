@@ -20,13 +20,7 @@ from cute_kernels.routing import choices
 from cute_kernels.routing.tally import first_message, message_of
 from cute_kernels.specs.base import VECTOR, WARP
 from cute_kernels.specs.formats import SCALE_BLOCK
-from cute_kernels.specs.pack import (
-    LANE_VECTORS,
-    WARP_BYTES,
-    PackParams,
-    PackSpec,
-    rank_slots,
-)
+from cute_kernels.specs.pack import LANE_VECTORS, WARP_BYTES, PackParams, PackSpec, rank_slots
 
 _SPAN_BYTES = 16 * WARP  # a vector for each lane
 _BLOCK_LANES = SCALE_BLOCK // VECTOR  # that share a block scale
@@ -64,7 +58,6 @@ def _first_byte() -> Int32:
 
 
 def _token_scale(spec: PackSpec, vectors: list[Vector]) -> Float32:
-    assert spec.dtype is not None
     assert spec.target is not None
     peaks = memory.smem_array(memory.smem_base(), Float32)
     own = packed_amax(spec.dtype, [word for words in vectors for word in words])
@@ -75,7 +68,6 @@ def _token_scale(spec: PackSpec, vectors: list[Vector]) -> Float32:
 
 
 def _quantized(spec: PackSpec, params: PackParams, vectors: list[Vector]) -> _Payload:
-    assert spec.dtype is not None
     assert spec.target is not None
     target, values = spec.target, [widen(spec.dtype, words) for words in vectors]
     if not target.by_block:

@@ -95,7 +95,7 @@ class PackSpec(SimpleSpec):
     choices: Choices
     warps: int
     exact: bool
-    dtype: str | None = None  # of x, if it is to be quantised
+    dtype: str = "bfloat16"  # of x, which matters only if it is to be quantised
     target: ActivationFormat | None = None
 
     @property

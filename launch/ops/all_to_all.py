@@ -34,6 +34,7 @@ from launch.problem.weights import EXPERT_TENSORS
 from launch.tuning import selection
 
 _SUM_TENSORS = ("out", "quant", "scales", *NORM_TENSORS)
+_SAMPLE_SIZES = Sizes([2], [2], 2)  # any exact sizes would do, but one message has no stride
 
 
 class ExchangeOptions(NamedTuple):
@@ -54,7 +55,7 @@ def _check_workspace(problem: PackProblem, operands: Operands) -> None:
             )
 
 
-def unpacked(messages: Tensor, form: Message) -> Tensors:
+def _unpacked(messages: Tensor, form: Message) -> Tensors:
     """Returns views of the messages, as the arguments of a layer's call."""
 
     def part(offset: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -112,7 +113,7 @@ class _Rehearsal(NamedTuple):
         return torch.empty(len(w2 if expert_map is None else expert_map), dtype=torch.int32, device=w2.device)
 
     def _sizes(self, counts: Tensor | None) -> Sizes:
-        return self.all_to_all._sizes(None)
+        return self.all_to_all._sizes(None) if counts is None else _SAMPLE_SIZES
 
     def _trade(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return rows.new_empty(sum(received), rows.shape[1])
@@ -128,7 +129,7 @@ def _run(tensors: Tensors, options: LayerOptions, all_to_all: AllToAll) -> Tenso
 
     packed = flow.execute(check_pack, tensors | {OWNERS: owners}, packing)
     sent, received, all_tokens = ranks._sizes(packed.get("counts"))
-    inputs = unpacked(ranks._trade(packed.pop("messages"), sent, received), problem.message)
+    inputs = _unpacked(ranks._trade(packed.pop("messages"), sent, received), problem.message)
     sums = _run_experts(inputs, tensors, "", _for_messages(gpu, problem, options, all_tokens))
     del inputs  # so that the replies can have its memory
     terms = {"replies": ranks._trade(sums, received, sent), "row_of_slot": packed["row_of_slot"]}

@@ -19,6 +19,9 @@ from launch.profiling.timer import Call, race
 
 _CALLS = 4  # in a round
 _ROUNDS = 9  # fixed, since every rank must make as many calls as the others
+# Later versions of torch have renamed these.
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
 
 
 class Timing(NamedTuple):
@@ -56,9 +59,9 @@ def _by_all_gather(layer: MoeLayer, *inputs: Tensor) -> Tensor:
     """Runs the same layer with every token on every rank."""
     gathered = [own.new_empty(distributed.get_world_size() * len(own), own.shape[1]) for own in inputs]
     for whole, own in zip(gathered, inputs, strict=True):
-        distributed.all_gather_into_tensor(whole, own)
+        _all_gather(whole, own)
     out = torch.empty_like(inputs[0])
-    distributed.reduce_scatter_tensor(out, layer(*gathered))
+    _reduce_scatter(out, layer(*gathered))
     return out
 
 

@@ -147,8 +147,7 @@ def arriving(monkeypatch):
     """Sets how many messages a dry call receives, and of how many tokens in all."""
 
     def arrive(messages, tokens):
-        sizes = ([0], [messages], tokens)
-        monkeypatch.setattr(AllToAll, "_sizes", lambda *_: sizes)
+        monkeypatch.setattr("launch.ops.all_to_all._SAMPLE_SIZES", ([0], [messages], tokens))
 
     return arrive
 
