@@ -101,12 +101,13 @@ def _prefers_teams(gpu: Gpu, problem: LayerProblem) -> bool:
 def _team_items(gpu: Gpu, problem: LayerProblem) -> list[ItemSchedule] | None:
     """Returns the items of each kernel, or None if the tokens are not to have teams.
 
-    They are those of a lone token, so that a token in any team gets the same bits.
+    A team is too small if its blocks have no room for the items that suit a lone token.
     """
     if not _prefers_teams(gpu, problem):
         return None
-    items = list(map(_fastest_items, _team_work(problem, gpu.sms)))
-    return items if all(map(_fits, _team_work(problem, gpu.sms // problem.tokens), items)) else None
+    work = _team_work(problem, gpu.sms // problem.tokens)
+    lone_items = map(_fastest_items, _team_work(problem, gpu.sms))
+    return list(map(_fastest_items, work)) if all(map(_fits, work, lone_items)) else None
 
 
 def select_decode(gpu: Gpu, problem: LayerProblem, combine: Combine) -> DecodeSchedule:

@@ -94,17 +94,17 @@ def test_other_ranks_experts_and_a_count_on_the_device(top_k):
 
 
 @pytest.mark.parametrize("top_k", [1, 3])
-def test_a_token_in_a_team_gets_the_bits_that_it_gets_alone(top_k):
+def test_a_token_gets_the_same_bits_in_every_team(top_k):
     experts = make_experts(96, 4104, 88)
     x, ids, weights = make_inputs(6, experts, top_k)
     ids[1], ids[3, 0], ids[4] = -1, 96, ids[2]
-    alone = [check_layer(*(t[i : i + 1] for t in (x, ids, weights)), experts, DECODE) for i in range(6)]
-    for part in [slice(4, 6), slice(0, 3), slice(3, 6), slice(2, 6), slice(0, 6)]:
-        call = functools.partial(run_poisoned, x[part], ids[part], weights[part], experts, tactic=DECODE)
+    for part in [slice(4, 6), slice(0, 3), slice(2, 6), slice(1, 6), slice(0, 6)]:
+        inputs = x[part], ids[part], weights[part]
+        call = functools.partial(run_poisoned, *(t.roll(1, 0) for t in inputs), experts, tactic=DECODE)
         with dry_run() as specs:
             call()
         assert [spec.single_token for spec in specs] == [True, True]
-        assert_same(call(), torch.cat(alone[part]))
+        assert_same(call(), check_layer(*inputs, experts, DECODE).roll(1, 0))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
