@@ -5,8 +5,9 @@ from cutlass import Int32, cute
 
 from cute_kernels.comm.context import Context
 from cute_kernels.comm.epilogue import NormEpilogue, PlainEpilogue
-from cute_kernels.comm.exchange import Mailboxes
+from cute_kernels.comm.one_shot import OneShot
 from cute_kernels.comm.sources import contribution, prefetch_indices
+from cute_kernels.comm.two_shot import TwoShot
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.specs.comm import AllreduceParams, AllreduceSpec
 
@@ -25,20 +26,13 @@ def allreduce(spec: cutlass.Constexpr[AllreduceSpec], params: AllreduceParams) -
 
     if cutlass.const_expr(spec.exchange is None):
         operands = epilogue.fetch(ctx.first_token)  # and the only one
-        epilogue.store(Int32(0), contribution(ctx, ctx.first_token), operands)  # type: ignore[arg-type]
+        epilogue.store(Int32(0), contribution(ctx, ctx.first_token), operands)
         epilogue.close()
     else:
-        # All is sent before anything is waited for, and dependents start only at the end: blocks
-        # that took an SM early could keep out those that a peer is waiting for.
-        mail = Mailboxes(ctx, spec.exchange)
-        for round_ in cutlass.range(ctx.rounds, unroll=1):
-            mail.send(ctx.token(round_), contribution(ctx, ctx.token(round_)))
-        if cutlass.const_expr(spec.exchange.two_shot):
-            for round_ in cutlass.range(ctx.rounds, unroll=1):
-                mail.relay(ctx.token(round_))
-        for round_ in cutlass.range(ctx.rounds, unroll=1):
-            operands = epilogue.fetch(ctx.token(round_))
-            epilogue.store(round_, mail.receive(ctx.token(round_)), operands)  # type: ignore[arg-type]
+        exchange = TwoShot if cutlass.const_expr(spec.exchange.two_shot) else OneShot
+        mail = exchange(ctx, spec.exchange)
+        emptied = mail.run(epilogue)
         epilogue.close()
+        # Dependents start only now: blocks that took an SM early could keep out those that a peer waits for.
         cute.arch.griddepcontrol_launch_dependents()
-        mail.close()
+        mail.close(emptied)

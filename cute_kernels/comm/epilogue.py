@@ -3,7 +3,7 @@
 import operator
 from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cute_kernels.comm import quantized
 from cute_kernels.comm.context import Context
@@ -35,10 +35,13 @@ class PlainEpilogue(Invariant):
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
 
-    def fetch(self, token: Int32) -> None:
-        pass
+    def fetch(self, token: Int32) -> Operands:
+        return Operands([], [], [], [], [])
 
-    def store(self, round_: Int32, total: Vector, operands: None) -> None:
+    def fetch_residual(self, token: Int32, wanted: Boolean | bool = True) -> list[Int32]:
+        return []
+
+    def store(self, round_: Int32, total: Vector, operands: Operands) -> None:
         self.ctx.store(self.ctx.params.out, self.ctx.params.out_pitch, self.ctx.token(round_), total)
 
     def close(self) -> None:
@@ -58,14 +61,20 @@ class NormEpilogue(Invariant):
         self.reductions = 1 + rule.pre_norm + (rule.quant == "fp8_token")  # for each token
 
     def fetch(self, token: Int32) -> Operands:
-        ctx, params, rule = self.ctx, self.ctx.params, self.rule
+        params, rule = self.ctx.params, self.rule
         return Operands(
             bias=self._column_words(params.bias, rule.bias_dtype),
             pre_weight=self._column_words(params.pre_weight, rule.pre_weight_dtype),
-            residual=list(ctx.load(params.residual, params.residual_pitch, token)) if rule.residual else [],
+            residual=self.fetch_residual(token),
             weight=self._column_words(params.weight, rule.weight_dtype),
             quant_scale=[global_array(params.quant_scale, Float32)[0]] if rule.quant in GIVEN_SCALE else [],
         )
+
+    def fetch_residual(self, token: Int32, wanted: Boolean | bool = True) -> list[Int32]:
+        """Loads the only operand that differs from one token to the next."""
+        if not self.rule.residual:
+            return []
+        return list(self.ctx.load(self.ctx.params.residual, self.ctx.params.residual_pitch, token, wanted))
 
     def store(self, round_: Int32, total: Vector, operands: Operands) -> None:
         ctx, params, rule, dtype = self.ctx, self.ctx.params, self.rule, self.ctx.spec.dtype
@@ -122,3 +131,6 @@ class NormEpilogue(Invariant):
             quantized.store_fp8_block(ctx, token, values)
         else:
             quantized.store_nvfp4(ctx, token, values, operands.quant_scale[0], quant == "nvfp4_swizzled")
+
+
+Epilogue = PlainEpilogue | NormEpilogue

@@ -1,14 +1,13 @@
 """Sums vectors over ranks, with the data as its own flag: a word is EMPTY until it has arrived.
 
-One-shot: every rank gets every rank's unit. Two-shot: unit u goes to rank `u % world`, which sums
-it and passes the sum on. Either way sums are fp32, in rank order, and rounded once.
+In `one_shot`, every rank gets every rank's unit. In `two_shot`, one rank sums a unit and
+passes the sum on. Either way sums are fp32, in rank order, and rounded once.
 
-A rank has three buffers, and uses them in turn. At the end of a call it has heard from every peer,
-so all have left the previous call, whose buffer it now empties. Peers touch that buffer again two
-calls later, after hearing from this rank's next call, and so after the emptying.
+A rank has three buffers, and uses them in turn. Once a thread has one sum it has heard from every
+peer, so all have left the previous call, whose buffer it may now empty. Peers touch that buffer again
+two calls later, after hearing from this rank's next call, and so after the emptying.
 """
 
-import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cute_kernels.comm.context import Context
@@ -17,21 +16,26 @@ from cute_kernels.primitives import memory
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import Vector, global_array
 from cute_kernels.primitives.scalar import divide, select
+from cute_kernels.specs.base import WARP
 from cute_kernels.specs.comm import BUFFERS, EMPTY, UNIT_BYTES, Exchange
 
 _TURN, _LAST_EXTENT, _FINISHED, _FAILED = range(4)  # the words of the state
 _NANS = 0x7FFF7FFF  # in both 16-bit types
 
 
-def _post(address: Int64, words: Vector) -> None:
+def post(address: Int64, words: Vector) -> None:
     memory.st_relaxed_sys(address, [select(word != EMPTY, word, 0) for word in words])
 
 
-def _any_empty(words: list[Int32]) -> Boolean:
+def any_empty(words: list[Int32]) -> Boolean:
     empty = words[0] == EMPTY
     for word in words[1:]:
         empty |= word == EMPTY
     return empty
+
+
+def sum_or_nan(total: Vector, whole: Boolean) -> list[Int32]:
+    return [select(whole, word, _NANS) for word in total]
 
 
 class Mailboxes(Invariant):
@@ -52,8 +56,19 @@ class Mailboxes(Invariant):
     def _buffer(self, rank: Int32 | int, turn: Int32) -> Int64:
         return global_array(self.ctx.params.peers, Int64)[rank] + Int64(turn) * self.ctx.params.buffer_bytes
 
+    def _previous_buffer(self) -> Int64:
+        return self._buffer(self.rank, select(self.turn > 0, self.turn - 1, BUFFERS - 1))
+
+    def _vector_to_empty(self, count: Int32 | int) -> Int32:
+        """Returns the vector of the previous buffer that this thread empties after so many others."""
+        ctx = self.ctx
+        return (count * ctx.blocks + ctx.block) * ctx.spec.threads + ctx.thread
+
+    def _holder_buffer(self, writer: Int32 | int, reader: Int32 | int) -> Int64:
+        return self._buffer(self.rule.holder(writer, reader), self.turn)
+
     def _box(self, writer: Int32 | int, reader: Int32 | int, index: Int32) -> Int64:
-        buffer = self._buffer(self.rule.holder(writer, reader), self.turn)
+        buffer = self._holder_buffer(writer, reader)
         return buffer + Int64(index) * UNIT_BYTES + Int64(16 * cute.arch.lane_idx())
 
     def _unit(self, token: Int32) -> Int32:
@@ -66,10 +81,6 @@ class Mailboxes(Invariant):
         index = self.rule.term_box(self._unit(token), self._owner(token), writer, reader)
         return self._box(writer, reader, index)
 
-    def _sum_box(self, token: Int32, reader: Int32 | int) -> Int64:
-        owner = self._owner(token)
-        return self._box(owner, reader, self.rule.sum_box(self._unit(token), owner))
-
     def _audience(self) -> list[Int32 | int]:
         """Returns the readers that a message to all ranks is written for. With pull, one box serves all."""
         return [self.rank] if self.rule.pull else list(range(self.rule.world))
@@ -81,7 +92,7 @@ class Mailboxes(Invariant):
         missing, waiting = Boolean(True), Boolean(True)
         while waiting:
             words = [word for box in boxes for word in memory.ld_relaxed_sys(box)]
-            missing = _any_empty(words)
+            missing = any_empty(words)
             waiting = missing
             if missing:
                 waiting = Int64(cute.arch.globaltimer()) < self.deadline
@@ -98,36 +109,16 @@ class Mailboxes(Invariant):
         return sum_in_order(self.ctx.spec.dtype, terms), whole
 
     @cute.jit
-    def send(self, token: Int32, words: Vector) -> None:
-        readers = [self._owner(token)] if cutlass.const_expr(self.rule.two_shot) else self._audience()
-        if self.healthy:
-            for i in cutlass.range_constexpr(len(readers)):
-                _post(self._term_box(token, self.rank, readers[i]), words)
+    def close(self, emptied: Int32 | int) -> None:
+        """Empties the previous call's buffer. The last block to get here moves the state on.
 
-    @cute.jit
-    def relay(self, token: Int32) -> None:
-        """Sums the units that this rank owns, and sends the sums to all: the middle step of two-shot."""
-        readers = self._audience()
-        if self._owner(token) == self.rank:
-            total, whole = self._sum_terms(token)
-            if whole:
-                for i in cutlass.range_constexpr(len(readers)):
-                    _post(self._sum_box(token, readers[i]), total)
-
-    def receive(self, token: Int32) -> Vector:
-        two_shot = self.rule.two_shot
-        total, whole = (
-            self._collect([self._sum_box(token, self.rank)]) if two_shot else self._sum_terms(token)
-        )
-        return [select(whole, word, _NANS) for word in total]
-
-    @cute.jit
-    def close(self) -> None:
-        """Empties the previous call's buffer. The last block to get here moves the state on."""
+        Args:
+            emptied: How many of its vectors of that buffer the thread has emptied already.
+        """
         ctx = self.ctx
-        previous = self._buffer(self.rank, select(self.turn > 0, self.turn - 1, BUFFERS - 1))
+        previous = self._previous_buffer()
         threads = ctx.blocks * ctx.spec.threads
-        for vector in range(ctx.block * ctx.spec.threads + ctx.thread, self.last_extent * 32, threads):
+        for vector in range(self._vector_to_empty(emptied), self.last_extent * WARP, threads):
             memory.store_vector(previous + 16 * Int64(vector), [Int32(EMPTY)] * 4)
         cute.arch.sync_threads()  # every thread has read the state
         if ctx.thread == 0:

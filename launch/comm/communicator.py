@@ -67,11 +67,12 @@ class Communicator:
             raise ValueError("this process is not a member of the group")
         self._set_up(rank, world, max_tokens, hidden, timeout, device)
         self._group = group
-        sizes, tables = zip(*peers.gather(group, ((max_tokens, hidden), self._ranks.measured)), strict=True)
+        own = (max_tokens, hidden), self._ranks.measured, driver.describe_gpu(device.index).sms
+        sizes, tables, sms = zip(*peers.gather(group, own), strict=True)
         if len(set(sizes)) > 1:
             raise ValueError(f"the ranks gave different (max_tokens, hidden): {list(sizes)}")
-        # Ranks must agree on a strategy, even if their files do not.
-        self._ranks = replace(self._ranks, measured=tables[0], has_group=True)
+        # Ranks must agree on a strategy and a grid, even if their files and their GPUs differ.
+        self._ranks = replace(self._ranks, measured=tables[0], fewest_sms=min(sms), has_group=True)
         if self.world_size > 1:
             try:
                 self._attach(peers.across_group(group, self._ranks.buffer_bytes, device))

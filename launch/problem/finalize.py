@@ -98,6 +98,7 @@ class Ranks:
     alarm: int = 0  # the address of a word of host memory, which a kernel sets if it times out
     timeout_ns: int = 0
     ranks_on_gpu: int = 1
+    fewest_sms: int | None = None  # of any rank's GPU, if they may differ
 
     def can_run(self, strategy: str, tokens: int, hidden: int) -> bool:
         if strategy == GROUP:

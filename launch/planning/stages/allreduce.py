@@ -1,9 +1,11 @@
 """Plans the kernel that sums over ranks and applies the norm."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
+from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.comm import AllreduceParams, AllreduceSpec, Exchange, Source, row_geometry
 from launch.arguments.names import COMM_STATE, PEERS
 from launch.arguments.operands import Operand, dtype_name, dtype_name_of
@@ -15,6 +17,7 @@ from launch.problem.gpu import Gpu
 
 Fields = dict[str, Any]  # of `AllreduceParams`
 _SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
+_GPC_SMS = 16  # a GPC, the group of SMs that can hold a cluster, has at least so many on average
 
 
 class Contribution(NamedTuple):
@@ -100,11 +103,24 @@ def _exchange_fields(ranks: Ranks) -> Fields:
     }
 
 
-def _most_blocks(gpu: Gpu, spec: AllreduceSpec, ranks: Ranks) -> int:
+def _most_blocks(gpu: Gpu, spec: AllreduceSpec, cluster: int, ranks: Ranks, two_shot: bool) -> int:
     """Returns how many blocks may wait for other ranks: all must be resident, and not keep those out."""
+    sms = ranks.fewest_sms or gpu.sms  # so that every rank launches the same grid
     if ranks.ranks_on_gpu > 1:
-        return (gpu.sms - _SPARE_SMS) // ranks.ranks_on_gpu
-    return gpu.sms * max(1, spec.blocks_per_sm // 2)
+        return (sms - _SPARE_SMS) // ranks.ranks_on_gpu
+    if two_shot:  # a cluster lies within one GPC, so each GPC may have room left for all but one block of one
+        return sms * spec.blocks_per_sm - ceil_div(sms, _GPC_SMS) * (cluster - 1)
+    return sms * max(1, spec.blocks_per_sm // 2)
+
+
+def _exchange_clusters(gpu: Gpu, spec: AllreduceSpec, cluster: int, ranks: Ranks, tokens: int) -> int:
+    """Returns how many clusters share the tokens of a sum over ranks."""
+    two_shot = spec.exchange is not None and spec.exchange.two_shot
+    most = max(1, _most_blocks(gpu, spec, cluster, ranks, two_shot) // cluster)
+    if tokens <= most or not two_shot:
+        return min(tokens, most)
+    # Ranks own tokens in turn. With a common factor, some clusters would do all of a rank's relaying.
+    return next(count for count in range(most, 0, -1) if math.gcd(count, ranks.world) == 1)
 
 
 def add_allreduce(
@@ -127,7 +143,7 @@ def add_allreduce(
     )
     if exchange:
         fields |= _exchange_fields(exchange.ranks)
-        clusters = min(tokens, max(1, _most_blocks(gpu, spec, exchange.ranks) // cluster))
+        clusters = _exchange_clusters(gpu, spec, cluster, exchange.ranks, tokens)
     outputs: dict[str, Output] = {}
     if rule is None or rule.writes_out:
         outputs["out"] = writable(plan, *result)
