@@ -105,7 +105,7 @@ class Communicator:
         return ranks
 
     def strategy(self, tokens: int) -> str:
-        """Returns what a call with this many tokens uses: from rank 0's table, or else by its size."""
+        """Returns what a call with this many tokens uses: from rank 0's table, or else the default."""
         expect_integer("tokens", tokens, 0)
         return default_strategy(self._ranks, tokens, self.hidden) if self.world_size > 1 else "none"
 
@@ -155,6 +155,8 @@ class Communicator:
         self._ranks = replace(
             self._ranks, no_memory_reason=None, alarm=alarm, ranks_on_gpu=memory.ranks_on_gpu
         )
+        if memory.slow_link_reason and self._group_can_be_captured():  # it has NCCL: gloo is slower still
+            self._ranks = replace(self._ranks, slow_link_reason=memory.slow_link_reason)
 
     def _group_can_be_captured(self) -> bool:
         return "cuda:nccl" in distributed.get_backend_config(self._group)

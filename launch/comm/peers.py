@@ -13,8 +13,10 @@ from torch import Tensor, distributed
 
 from cute_kernels.specs.comm import BUFFERS, EMPTY, MAX_WORLD, STATE_WORDS
 from launch.arguments.names import COMM_STATE, PEERS
+from launch.comm import links
 
 _ALLOW_OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+_rendezvous_made = 0  # by this process
 
 
 class Unshareable(Exception):
@@ -25,8 +27,14 @@ class PeerMemory:
     """One rank's buffers, its view of all ranks', and its state."""
 
     def __init__(
-        self, addresses: Sequence[int], device: torch.device, owners: object, ranks_on_gpu: int
+        self,
+        addresses: Sequence[int],
+        device: torch.device,
+        owners: object,
+        ranks_on_gpu: int,
+        slow_link_reason: str | None = None,
     ) -> None:
+        self.slow_link_reason = slow_link_reason  # the same on all ranks
         self.ranks_on_gpu = ranks_on_gpu  # the most that share any one GPU
         self._owners = owners  # keeps the buffers mapped
         self._alarm_word = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
@@ -86,6 +94,22 @@ def _obstacle(places: Sequence[tuple[str, str]], device: torch.device) -> str | 
     return None
 
 
+def _count_rendezvous(group: Any) -> None:
+    """Counts a rendezvous that is about to start, or raises if it would hang.
+
+    torch (2.11 to 2.13 at least) names a rendezvous's keys in the store by how many the process has made,
+    in any group. Ranks whose counts differ would wait for keys that are never set.
+    """
+    global _rendezvous_made
+    counts = gather(group, _rendezvous_made)
+    if len(set(counts)) > 1:
+        raise Unshareable(
+            f"its ranks have shared memory in different numbers of Communicators, {counts}, and torch's "
+            "rendezvous would hang: build those of all ranks before those of some"
+        )
+    _rendezvous_made += 1
+
+
 @contextmanager
 def _any_device_indices() -> Iterator[None]:
     """Lets torch's rendezvous accept equal indices. Under Ray or SLURM, every rank calls its own GPU 0."""
@@ -113,13 +137,16 @@ def across_group(group: Any, buffer_bytes: int, device: torch.device) -> PeerMem
         _agree(group, obstacle)
         return result
 
-    places = gather(group, (socket.gethostname(), uuid_of(device.index)))
+    own = uuid_of(device.index)
+    places = gather(group, (socket.gethostname(), own))
     _agree(group, _obstacle(places, device))
+    slow = next(filter(None, gather(group, links.why_slow(own, {uuid for _, uuid in places}))), None)
     buffer: Tensor = attempt(lambda: symmetric.empty(_words(buffer_bytes), dtype=torch.int32, device=device))
+    _count_rendezvous(group)
     with _any_device_indices():
         handle = attempt(lambda: symmetric.rendezvous(buffer, group))
     buffer.fill_(EMPTY)
-    memory = PeerMemory(handle.buffer_ptrs, device, (buffer, handle), max(Counter(places).values()))
+    memory = PeerMemory(handle.buffer_ptrs, device, (buffer, handle), max(Counter(places).values()), slow)
     torch.cuda.synchronize(device)
     _agree(group, None)  # no rank sends before all buffers are empty
     return memory

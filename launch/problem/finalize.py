@@ -95,6 +95,7 @@ class Ranks:
     measured: Mapping[int, str] = field(default_factory=dict)  # the fastest strategy of each bucket
     has_group: bool = False
     no_memory_reason: str | None = None  # why there is no peer memory, if there is none
+    slow_link_reason: str | None = None  # why the group's own sum is the default even so, if it is
     alarm: int = 0  # the address of a word of host memory, which a kernel sets if it times out
     timeout_ns: int = 0
     ranks_on_gpu: int = 1
@@ -104,6 +105,10 @@ class Ranks:
         if strategy == GROUP:
             return self.has_group
         return self.no_memory_reason is None and self.why_too_large(tokens, hidden, strategy) is None
+
+    def why_not_fused(self, tokens: int, hidden: int) -> str | None:
+        """Returns what to warn of when a call that named no strategy uses the group's own sum."""
+        return self.why_too_large(tokens, hidden) or self.slow_link_reason
 
     def why_too_large(self, tokens: int, hidden: int, strategy: str = "two_shot") -> str | None:
         """Returns why a message does not fit the buffers, or None if it does. Two-shot needs the least."""

@@ -17,8 +17,13 @@ def one_shot_limit(world: int) -> int:
 
 
 def default_strategy(ranks: Ranks, tokens: int, hidden: int, fused_only: bool = False) -> str:
-    """Returns the first that fits of the table's, one-shot and two-shot, or else `GROUP`."""
+    """Returns the first that fits of the table's, one-shot and two-shot, or else `GROUP`.
+
+    Over slow links only the table's comes before `GROUP`, unless the sum has to be fused.
+    """
     wishes = ["one_shot", "two_shot"] if 2 * tokens * hidden <= one_shot_limit(ranks.world) else ["two_shot"]
+    if ranks.slow_link_reason and not fused_only:
+        wishes = []
     bucket = nearby_bucket(ceil_div(tokens * hidden, ranks.hidden), ranks.measured)
     if bucket and not (fused_only and ranks.measured[bucket] == GROUP):
         wishes.insert(0, ranks.measured[bucket])

@@ -9,6 +9,9 @@ from cuda.bindings import driver as cu
 
 from cute_kernels.specs.comm import STRATEGIES
 from launch import ExpertOutputs, Norm, Router, allreduce, fused_moe, reference, shard_experts
+from launch.ops import flow
+from launch.problem.gpu import H100
+from launch.runtime import driver, program
 from launch.runtime.driver import checked
 from tests.gpu import support
 from tests.gpu.ranks import Ranks, randn
@@ -22,6 +25,7 @@ from tests.gpu.support import (
     stop_if_dry,
 )
 from tests.gpu.test_norm import as_bytes, assert_normed, check_quantized
+from tests.host.test_exchange_grid import exchange_launch
 
 TOKENS = [2**power for power in range(12)]
 
@@ -45,6 +49,32 @@ def test_every_strategy_gives_the_sum_in_rank_order(world, dtype):
         inputs = [randn(tokens, hidden, dtype=dtype) * 10 ** (rank % 3) for rank in range(world)]
         for total in ranks.run(lambda rank, comm: allreduce(inputs[rank], comm, strategy=strategy)):
             assert_same(total, reference.allreduce(inputs))
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+def test_two_shot_in_place_as_its_pipeline_fills_and_drains(world):
+    """Clusters have from one token to many, with every number of tokens left over after the last `world`."""
+    ranks, counts = Ranks(world, 203, 7168), [203, *range(1, 18), 33, 34, 64, 2, 203]
+    for tokens, strategy in zip(counts, itertools.cycle(["two_shot", "two_shot", "two_shot_pull"])):
+        inputs, residuals = randn(world, tokens, 7168), randn(tokens, 7168).repeat(world, 1, 1)
+        expected = allreduce(reference.allreduce(list(inputs)), None, Norm(residual=residuals[0]))
+
+        def in_place(rank, comm):
+            norm = Norm(residual=residuals[rank], residual_out=residuals[rank])
+            return allreduce(inputs[rank], comm, norm, out=inputs[rank], strategy=strategy)
+
+        assert_all_same([expected, *ranks.run(in_place)])
+
+
+@pytest.mark.parametrize("hidden", [64, 2048, 5120, 7168, 8192, 12288, 16384, 20480, 32768])
+def test_the_driver_can_hold_all_the_clusters_of_a_rank_with_its_own_gpu(hidden):
+    launch = exchange_launch(H100 if support.DRY else driver.current_gpu(), 4096, hidden)
+    flow.load([launch.spec], torch.device("cuda", 0))
+    stop_if_dry()
+    (function,) = driver.device(0).functions([launch.spec])
+    config = program._configure(program._Kernel(launch.spec, False, launch.cluster))
+    config.gridDimX = launch.blocks
+    assert launch.blocks <= launch.cluster * checked(cu.cuOccupancyMaxActiveClusters(function, config))
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])

@@ -125,6 +125,19 @@ def be_a_compiled_rank():
     comm.check()
 
 
+def be_a_rank_of_three():
+    """A Communicator of two ranks leaves the third behind in torch's count of rendezvous."""
+    x, pair = torch.ones(1, 256, device="cuda").bfloat16(), distributed.new_group([0, 1])
+    comms = [Communicator(max_tokens=8, hidden=256, timeout=20)]
+    if distributed.get_rank() < 2:
+        comms.append(Communicator(pair, max_tokens=8, hidden=256, timeout=20))
+    with pytest.warns(UserWarning, match=r"different numbers of Communicators, \[2, 2, 1\]"):
+        comms.append(Communicator(max_tokens=8, hidden=256))
+    for comm in comms[:-1]:
+        assert (allreduce(x, comm, strategy="one_shot") == comm.world_size).all()
+    assert (allreduce(x, comms[-1]) == 3).all()
+
+
 @pytest.fixture
 def torchrun():
     def run(ranks, *arguments):
@@ -149,6 +162,15 @@ def test_the_compiler_captures_a_sum_over_ranks(torchrun):
             check_compiled(comm, "cpu", backend="aot_eager")
     stop_if_dry()
     assert torchrun(2, __name__, "compiled").count("is done") == 2
+
+
+def test_all_ranks_after_some_do_not_hang(torchrun):
+    if support.DRY:
+        for world in [2, 3]:
+            comm = Communicator.local(world, max_tokens=8, hidden=256, device="cpu")[0]
+            allreduce(torch.ones(1, 256).bfloat16(), comm)
+    stop_if_dry()
+    assert torchrun(3, __name__, "three").count("is done") == 3
 
 
 def as_its_docstring_says(example):
@@ -199,5 +221,5 @@ if __name__ == "__main__":
         ).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(os.environ["LOCAL_RANK"]) % len(visible)]
     with torchrun_group():
-        be_a_compiled_rank() if sys.argv[1:] else be_a_rank()
+        {"": be_a_rank, "compiled": be_a_compiled_rank, "three": be_a_rank_of_three}["".join(sys.argv[1:])]()
     os.write(1, b"a rank is done\n")

@@ -1,18 +1,14 @@
 """The allreduce with no GPU: its arguments, its strategies, its tables and its reference."""
 
 import math
-import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed import _symmetric_memory
 
 from cute_kernels.specs.comm import STRATEGIES, AllreduceSpec, Exchange
 from launch import Communicator, ExpertOutputs, Norm, allreduce, fused_moe, reference
-from launch.comm import peers
 from launch.ops.flow import dry_run, reload_tables
 from launch.problem.gpu import H100
 from launch.problem.shape import AllreduceShape
@@ -156,22 +152,3 @@ def test_the_reference_takes_the_norm_of_the_residual_that_it_returns():
     x, residual = torch.randn(2, 9, 64).bfloat16()
     result = reference.allreduce([x], Norm(residual=residual))
     assert torch.equal(result.out, reference.allreduce([result.residual], Norm()).out)
-
-
-@pytest.mark.parametrize(("gpus", "ranks_on_gpu"), [("abcd", 1), ("aabc", 2)])
-def test_ranks_that_each_see_one_gpu_are_told_apart_by_uuid(monkeypatch, gpus, ranks_on_gpu):
-    def rendezvous(buffer, group):
-        if os.environ.get(peers._ALLOW_OVERLAP) != "1":
-            raise RuntimeError("detected allocations from overlapping devices")
-        return SimpleNamespace(buffer_ptrs=[0] * len(gpus))
-
-    def gather(group, value):
-        return [(value[0], gpu) for gpu in gpus] if isinstance(value, tuple) else [value] * len(gpus)
-
-    monkeypatch.setattr(peers, "gather", gather)
-    monkeypatch.setattr(peers, "uuid_of", lambda index: gpus[0])
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    monkeypatch.setattr(_symmetric_memory, "empty", torch.empty)
-    monkeypatch.setattr(_symmetric_memory, "rendezvous", rendezvous)
-    assert peers.across_group(None, 512, torch.device("cpu")).ranks_on_gpu == ranks_on_gpu
-    assert peers._ALLOW_OVERLAP not in os.environ

@@ -78,7 +78,7 @@ class Finalizer:
     def _add_group_sum(self) -> None:
         assert self._finalize is not None
         (norm, ranks, requested), (name, _, (tokens, hidden), _) = self._finalize, self._group_operand()
-        excuse = ranks.why_too_large(tokens, hidden) if ranks and requested is None else None
+        excuse = ranks.why_not_fused(tokens, hidden) if ranks and requested is None else None
         self._plan.add_group_sum(name, excuse)
         if name == PARTIAL_SUM:
             add_allreduce(
