@@ -31,7 +31,6 @@ class TwoShot(Mailboxes):
     def __init__(self, ctx: Context, rule: Exchange) -> None:
         super().__init__(ctx, rule)
         self.own_buffer, self.previous_buffer = self._buffer(self.rank, self.turn), self._previous_buffer()
-        self.lane_buffer = self._buffer(cutlass.min(cute.arch.lane_idx(), rule.world - 1), self.turn)
 
     @cute.jit
     def run(self, epilogue: Epilogue) -> Int32:
@@ -67,9 +66,9 @@ class TwoShot(Mailboxes):
         return (round_ >= 0) & (round_ < self.ctx.rounds)
 
     def _holder_buffer(self, writer: Int32 | int, reader: Int32 | int) -> Int64:
-        """Returns the buffer from a register, since a load would queue behind the data's. A warp calls it."""
-        holder = self.rule.holder(writer, reader)
-        return self.own_buffer if holder is self.rank else cute.arch.shuffle_sync(self.lane_buffer, holder)
+        """Returns this rank's own buffer from a register, so that a turn's first loads wait for no other."""
+        is_own = self.rule.holder(writer, reader) is self.rank
+        return self.own_buffer if is_own else super()._holder_buffer(writer, reader)
 
     def _unit(self, token: Int32) -> Int32:
         """Returns the number of a warp's unit of a token, which modulo `world` is its owner.

@@ -66,7 +66,7 @@ def test_two_shot_in_place_as_its_pipeline_fills_and_drains(world):
         assert_all_same([expected, *ranks.run(in_place)])
 
 
-@pytest.mark.parametrize("hidden", [64, 2048, 5120, 7168, 8192, 12288, 16384, 20480, 32768])
+@pytest.mark.parametrize("hidden", [64, 2048, 3072, 4096, 5120, 6144, 7168, 8192, 12288, 16384, 20480, 32768])
 def test_the_driver_can_hold_all_the_clusters_of_a_rank_with_its_own_gpu(hidden):
     launch = exchange_launch(H100 if support.DRY else driver.current_gpu(), 4096, hidden)
     flow.load([launch.spec], torch.device("cuda", 0))

@@ -13,7 +13,7 @@ from launch.problem.finalize import Ranks
 from launch.problem.gpu import H100
 from tests.host.support import empty
 
-GPC_SMS = [16, 16, 16, 16, 16, 16, 18, 18]  # of one H100
+GPC_SMS = [8, 16, 16, 16, 16, 16, 18, 18]  # these give the driver's occupancy of clusters on an H200
 
 
 def exchange_launch(gpu, tokens, hidden, world=MAX_WORLD, **facts):
@@ -31,7 +31,7 @@ def test_clusters_fit_the_gpcs_and_share_the_relaying(world):
         launch = exchange_launch(H100, 4096, hidden, world)
         clusters = launch.blocks // launch.cluster
         room = sum(sms * launch.spec.blocks_per_sm // launch.cluster for sms in GPC_SMS)
-        assert room // 3 < clusters <= room
+        assert room // 2 < clusters <= room
         assert math.gcd(clusters, world) == 1
 
 

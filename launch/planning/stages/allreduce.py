@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_kernels.specs.base import ceil_div
 from cute_kernels.specs.comm import AllreduceParams, AllreduceSpec, Exchange, Source, row_geometry
 from launch.arguments.names import COMM_STATE, PEERS
 from launch.arguments.operands import Operand, dtype_name, dtype_name_of
@@ -17,7 +16,11 @@ from launch.problem.gpu import Gpu
 
 Fields = dict[str, Any]  # of `AllreduceParams`
 _SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
-_GPC_SMS = 16  # a GPC, the group of SMs that can hold a cluster, has at least so many on average
+
+# A cluster lies within one GPC. Some GPCs have a few SMs more than this, which may hold no further cluster,
+# and some SMs take only clusters of two. By the driver's occupancy, 120 of an H200's 132 SMs always count.
+_GPC_SMS = 16
+_SHARE_IN_GPCS = 0.91
 
 
 class Contribution(NamedTuple):
@@ -103,20 +106,21 @@ def _exchange_fields(ranks: Ranks) -> Fields:
     }
 
 
-def _most_blocks(gpu: Gpu, spec: AllreduceSpec, cluster: int, ranks: Ranks, two_shot: bool) -> int:
-    """Returns how many blocks may wait for other ranks: all must be resident, and not keep those out."""
-    sms = ranks.fewest_sms or gpu.sms  # so that every rank launches the same grid
-    if ranks.ranks_on_gpu > 1:
-        return (sms - _SPARE_SMS) // ranks.ranks_on_gpu
-    if two_shot:  # a cluster lies within one GPC, so each GPC may have room left for all but one block of one
-        return sms * spec.blocks_per_sm - ceil_div(sms, _GPC_SMS) * (cluster - 1)
-    return sms * max(1, spec.blocks_per_sm // 2)
+def _most_clusters(sms: int, spec: AllreduceSpec, cluster: int, ranks_on_gpu: int, two_shot: bool) -> int:
+    """Returns how many clusters may wait for other ranks: all must be resident, and not keep those out."""
+    if ranks_on_gpu > 1:
+        return (sms - _SPARE_SMS) // ranks_on_gpu // cluster
+    if two_shot:
+        in_one_gpc = _GPC_SMS * spec.blocks_per_sm // cluster
+        return int(sms * _SHARE_IN_GPCS) * in_one_gpc // _GPC_SMS
+    return sms * max(1, spec.blocks_per_sm // 2) // cluster
 
 
 def _exchange_clusters(gpu: Gpu, spec: AllreduceSpec, cluster: int, ranks: Ranks, tokens: int) -> int:
     """Returns how many clusters share the tokens of a sum over ranks."""
     two_shot = spec.exchange is not None and spec.exchange.two_shot
-    most = max(1, _most_blocks(gpu, spec, cluster, ranks, two_shot) // cluster)
+    sms = ranks.fewest_sms or gpu.sms  # so that every rank launches the same grid
+    most = max(1, _most_clusters(sms, spec, cluster, ranks.ranks_on_gpu, two_shot))
     if tokens <= most or not two_shot:
         return min(tokens, most)
     # Ranks own tokens in turn. With a common factor, some clusters would do all of a rank's relaying.
