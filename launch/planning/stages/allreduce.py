@@ -1,5 +1,6 @@
 """Plans the kernel that sums over ranks and applies the norm."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,11 @@ from launch.problem.gpu import Gpu
 
 Fields = dict[str, Any]  # of `AllreduceParams`
 _SPARE_SMS = 16  # when ranks share a GPU: kept free for the GEMMs of ranks that are behind
+
+# A cluster lies within one GPC. Some GPCs have a few SMs more than this, which may hold no further cluster,
+# and some SMs take only clusters of two. By the driver's occupancy, 120 of an H200's 132 SMs always count.
+_GPC_SMS = 16
+_SHARE_IN_GPCS = 0.91
 
 
 class Contribution(NamedTuple):
@@ -100,11 +106,25 @@ def _exchange_fields(ranks: Ranks) -> Fields:
     }
 
 
-def _most_blocks(gpu: Gpu, spec: AllreduceSpec, ranks: Ranks) -> int:
-    """Returns how many blocks may wait for other ranks: all must be resident, and not keep those out."""
-    if ranks.ranks_on_gpu > 1:
-        return (gpu.sms - _SPARE_SMS) // ranks.ranks_on_gpu
-    return gpu.sms * max(1, spec.blocks_per_sm // 2)
+def _most_clusters(sms: int, spec: AllreduceSpec, cluster: int, ranks_on_gpu: int, two_shot: bool) -> int:
+    """Returns how many clusters may wait for other ranks: all must be resident, and not keep those out."""
+    if ranks_on_gpu > 1:
+        return (sms - _SPARE_SMS) // ranks_on_gpu // cluster
+    if two_shot:
+        in_one_gpc = _GPC_SMS * spec.blocks_per_sm // cluster
+        return int(sms * _SHARE_IN_GPCS) * in_one_gpc // _GPC_SMS
+    return sms * max(1, spec.blocks_per_sm // 2) // cluster
+
+
+def _exchange_clusters(gpu: Gpu, spec: AllreduceSpec, cluster: int, ranks: Ranks, tokens: int) -> int:
+    """Returns how many clusters share the tokens of a sum over ranks."""
+    two_shot = spec.exchange is not None and spec.exchange.two_shot
+    sms = ranks.fewest_sms or gpu.sms  # so that every rank launches the same grid
+    most = max(1, _most_clusters(sms, spec, cluster, ranks.ranks_on_gpu, two_shot))
+    if tokens <= most or not two_shot:
+        return min(tokens, most)
+    # Ranks own tokens in turn. With a common factor, some clusters would do all of a rank's relaying.
+    return next(count for count in range(most, 0, -1) if math.gcd(count, ranks.world) == 1)
 
 
 def add_allreduce(
@@ -127,7 +147,7 @@ def add_allreduce(
     )
     if exchange:
         fields |= _exchange_fields(exchange.ranks)
-        clusters = min(tokens, max(1, _most_blocks(gpu, spec, exchange.ranks) // cluster))
+        clusters = _exchange_clusters(gpu, spec, cluster, exchange.ranks, tokens)
     outputs: dict[str, Output] = {}
     if rule is None or rule.writes_out:
         outputs["out"] = writable(plan, *result)
