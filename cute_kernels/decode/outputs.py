@@ -24,7 +24,9 @@ def channel_terms(ctx: Context, work: WorkTile) -> list[Terms]:
 
 
 def prefetch_channel_terms(ctx: Context, work: WorkTile) -> None:
-    for name, half in itertools.product(ctx.spec.channel_terms, range(2)):
+    """Prefetches all but the global scale, whose prefetch measured a microsecond slower than none."""
+    names = [name for name in ctx.spec.channel_terms if name != "global_scale"]
+    for name, half in itertools.product(names, range(2)):
         prefetch_to_l2(channel_term_pointer(ctx, name, work, _own_column(ctx, half), half).toint())
 
 

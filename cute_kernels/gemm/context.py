@@ -24,7 +24,7 @@ class Context(Matmul):
     spec: GemmSpec
 
     def __init__(self, spec: GemmSpec, params: GemmParams) -> None:
-        self.spec, self.params = spec, params.matmul
+        self.spec, self.params, self.handover = spec, params.matmul, params.handover
         self.steps = divide_up(self.params.depth, spec.tile.depth)  # stages that one tile takes
         self.smem = cute.arch.make_warp_uniform(smem_base())  # or each loop would derive it again
         self.pipeline = Pipeline(self.smem + spec.smem.barriers, spec.smem.stages)

@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.experimental.cuda import TensorMap
 
-from cute_kernels.gemm import loaders
+from cute_kernels.gemm import handover, loaders
 from cute_kernels.gemm.context import Context
 from cute_kernels.gemm.epilogues.channelwise import ChannelwiseEpilogue
 from cute_kernels.gemm.epilogues.logits import LogitsEpilogue
@@ -100,7 +100,7 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
     stride = spec.warps.consumers // spec.tile.warpgroups_per_tile  # in tiles: 2 if they take turns
     if cutlass.const_expr(spec.warps.registers is not None):
         cute.arch.setmaxregister_increase(spec.warps.registers.consumer)  # type: ignore[union-attr]
-    cute.arch.griddepcontrol_wait()
+    handover.wait_unless_early(ctx)
     epilogue = _make_epilogue(ctx, out, warpgroup, thread)
     acc = _make_acc(ctx)
     state, queue_state, tmem_state = initial_state(), initial_state(), initial_state()
@@ -110,13 +110,16 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
         if warpgroup == 1:
             ctx.release_tensor_cores(warpgroup)
     work = ctx.queue.pop(queue_state)
+    handover.report(ctx, Int32(0), work)
     while work.expert >= 0:
         _run_tile(ctx, warpgroup, epilogue, acc, work, state, tmem_state)
         if cutlass.const_expr(spec.mainloop.in_tensor_memory):
             tmem_state = tcgen05.after_tile(ctx, tmem_state)
         state = ctx.pipeline.advance(state, stride * ctx.steps)
         queue_state = ctx.queue.advance(queue_state, stride)
+        finished_expert = work.expert
         work = ctx.queue.pop(queue_state)
+        handover.report(ctx, finished_expert, work)
     if cutlass.const_expr(spec.scatter and not spec.atomic and not spec.keeps_skipped_rows):
         zero_skipped_rows(ctx, warp_index() - _WARPS, _WARPS * spec.warps.consumers)
     if cutlass.const_expr(spec.tma_store):
@@ -132,7 +135,7 @@ def _produce(
     if warp == 0:
         loaders.schedule_and_load_weights(ctx, weights)
     elif warp <= ctx.spec.warps.token_warps:
-        cute.arch.griddepcontrol_wait()
+        handover.wait_unless_early(ctx)
         loaders.load_tokens(ctx, tokens, keep_in_register(thread - WARP))
 
 

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
-from cute_kernels.gemm import gather, scales
+from cute_kernels.gemm import gather, handover, scales
 from cute_kernels.gemm.context import Context
 from cute_kernels.matmul.context import WorkTile
 from cute_kernels.primitives import tma
@@ -109,8 +109,10 @@ def _load_sorted_tile(ctx: Context, tokens: TensorMap, work: WorkTile, state: Pi
 @cute.jit
 def load_tokens(ctx: Context, tokens: TensorMap, thread: Int32) -> None:
     state, queue_state = initial_state(), initial_state()
-    work = ctx.queue.pop(queue_state)
+    work, ready_experts = ctx.queue.pop(queue_state), Int32(0)
     while work.expert >= 0:
+        if cutlass.const_expr(ctx.spec.early_weights):
+            ready_experts = handover.wait_for_h(ctx, work, ready_experts)
         if cutlass.const_expr(ctx.spec.gather):
             gather.gather_tile(ctx, thread, work, state, ctx.spec.tile.tokens)
         else:
@@ -119,3 +121,5 @@ def load_tokens(ctx: Context, tokens: TensorMap, thread: Int32) -> None:
         queue_state = ctx.queue.next(queue_state)
         work = ctx.queue.pop(queue_state)
     cp_async_wait_all()
+    if cutlass.const_expr(ctx.spec.early_weights):  # the next launch takes this one's end for GEMM1's too
+        cute.arch.griddepcontrol_wait()

@@ -28,7 +28,7 @@ class TileScheduler(Invariant):
 
     def __init__(self, spec: GemmSpec, params: GemmParams, address: Int32) -> None:
         self.spec = spec
-        self.matmul, self.params = params
+        self.matmul, self.params = params.matmul, params.scheduler
         self.lane_experts = spec.expert_capacity // WARP
         self.first_rows = smem_array(address, Int32)
         self.first_tiles = self.first_rows + (spec.expert_capacity + 1)

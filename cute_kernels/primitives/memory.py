@@ -36,6 +36,16 @@ def load_word_from_l2(address: Int64) -> Int32:
     return ptx("ld.relaxed.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
 
 
+def load_word_acquire(address: Int64) -> Int32:
+    """Loads a word. The thread's later reads see what was written before the fence of the word's writer."""
+    return ptx("ld.acquire.gpu.global.b32 out0, [in0];", address, returns=(Int32,))
+
+
+def sleep(nanoseconds: int) -> None:
+    """Pauses between two polls."""
+    ptx(f"nanosleep.u32 {nanoseconds};")
+
+
 def load_word(address: Int64) -> Int32:
     """Loads a word. Unlike a plain load, this is not moved down to its first use."""
     return ptx("ld.global.b32 out0, [in0];", address, returns=(Int32,))

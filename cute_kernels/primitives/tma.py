@@ -43,6 +43,11 @@ def fence_async_proxy() -> None:
     ptx("fence.proxy.async.shared::cta;")
 
 
+def fence_global_async_proxy() -> None:
+    """Lets the thread's later TMA loads read the writes to global memory that it has seen."""
+    ptx("fence.proxy.async.global;")
+
+
 def fence_warp_async_proxy() -> None:
     """Lets TMA or a tensor core read the writes that the lanes have seen. A whole warp calls this."""
     fence_async_proxy()

@@ -10,7 +10,7 @@ from cute_kernels.specs.quantize import QuantizeParams, QuantizeSpec
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32  # a lane for each choice
 MAX_GROUPS = 32  # a lane for each group
-COUNTERS = 32  # one for each GEMM launch that can follow a sort
+COUNTERS = 32  # one for each GEMM launch that can follow a sort, and the last for GEMM1's handover
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 GROUP_SCORINGS = ("top2", "max")
 SharedSlot = Literal["plain", "gated"]

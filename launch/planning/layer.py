@@ -63,7 +63,8 @@ class _ExpertsPlanner(NamedTuple):
         order, x = prepare.add_sort_and_quantize(
             self.plan, self.gpu, self.problem, schedule, self.choices, self.x
         )
-        tiled = TiledExperts(self.plan, self.gpu, order, dtype_name(self.problem.x.dtype))
+        dtype = dtype_name(self.problem.x.dtype)
+        tiled = TiledExperts(self.plan, self.gpu, order, dtype, schedule.early_experts)
         return tiled, tiled.add_h(self.problem.weights, schedule, x)
 
 

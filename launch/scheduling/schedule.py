@@ -78,6 +78,7 @@ class TiledSchedule(NamedTuple):
     presorts_input: bool  # x is quantised into sorted rows, so that GEMM1 need not gather it
     gemm1: GemmSchedule
     gemm2: GemmSchedule
+    early_experts: int  # that GEMM2 may start on before GEMM1 has ended
 
     @property
     def routes(self) -> bool:
@@ -85,7 +86,8 @@ class TiledSchedule(NamedTuple):
 
     def __str__(self) -> str:
         source = "x is quantised into sorted rows" if self.presorts_input else "gathers x"
-        return f"path: tiled\nsort: {self.sort}\nGEMM1: {self.gemm1}; {source}\nGEMM2: {self.gemm2}"
+        start = f"; starts on {self.early_experts} experts before GEMM1 ends" if self.early_experts else ""
+        return f"path: tiled\nsort: {self.sort}\nGEMM1: {self.gemm1}; {source}\nGEMM2: {self.gemm2}{start}"
 
 
 class ItemSchedule(NamedTuple):

@@ -6,7 +6,7 @@ from launch.problem.gpu import Gpu
 from launch.problem.shape import LayerShape
 
 _SCRATCH_BYTES = 512 * 2**20  # that a slab's rows may take, or twice the output's if that is more
-_MOST_SLABS = COUNTERS - 1  # each has a counter, and so has GEMM1
+_MOST_SLABS = COUNTERS - 2  # each has a counter, and GEMM1 has two
 _STEP = 256  # columns: whole tiles, and whole blocks of scales
 _MOST_ATOMIC_SPILL = 4  # times what stays in L2. A larger slab is added in memory, which loses to a sum.
 

@@ -22,7 +22,6 @@ from launch.scheduling.tiles import resolve_tile
 ONE_LAUNCH_ROWS = 8192  # up to here, counting all choices in every block is faster than a second launch
 _MOST_RASTER_TILES = 64
 _SHORT_ROW_WORDS = 512  # up to here, storing a tile takes about as long as multiplying it
-_SINGLE_FETCH_WORDS = 1024  # up to here, memory serves a row's slices as fast one by one as in pairs
 _MOST_KEPT_OUTPUT = 1.5  # times what stays in L2: of a larger output, too little would remain
 _WIDE_EXPERT_ROWS = 8192  # from here, writing x's codes for each of its experts costs less than gathering
 _MOST_COPIES = 2  # of a token's codes, whose addresses a thread has registers for
@@ -75,16 +74,16 @@ def select_gemm2(
     gpu: Gpu, shape: LayerShape, w2: Matrix, tile: Tile, rows: int, combine: CombineSchedule
 ) -> GemmSchedule:
     tile = resolve_tile(gpu, tile, shape.operands)
-    is_atomic = combine.method is Combine.ATOMIC
     scatters = combine.method.scatters
     fits_in_l2 = 2 * rows * combine.slab_columns <= _MOST_KEPT_OUTPUT * gpu.resident_l2_bytes
-    fetches_singly = is_atomic and w2.row_words <= _SINGLE_FETCH_WORDS
+    keeps_output = fits_in_l2 or combine.method is Combine.ATOMIC
     return GemmSchedule(
         tile,
         _raster_tiles(gpu, w2, tile, shape),
         tma_store=tile.schedule == "tokenwise" and w2.row_words <= _SHORT_ROW_WORDS and not scatters,
-        keep_output_in_l2=is_atomic or fits_in_l2,
-        fetched_bytes=SLICE_BYTES if fetches_singly else _fetched_bytes(w2),
+        keep_output_in_l2=keeps_output,
+        # All of its weights are then evict-first, and a slice that came with another could be dropped unread.
+        fetched_bytes=SLICE_BYTES if keeps_output else _fetched_bytes(w2),
         slices_share_lines=w2.row_pitch % SLICE_BYTES != 0,
     )
 
@@ -93,9 +92,13 @@ def select_tiled(gpu: Gpu, problem: LayerProblem, tactic: Tactic, combine: Combi
     shape, w13, w2 = problem.shape, problem.weights.w13, problem.weights.w2
     quantizes_x = w13.input_format is not None and not problem.x.is_quantized
     is_wide = w13.rows >= _WIDE_EXPERT_ROWS and shape.slots <= _MOST_COPIES
+    gemm1 = select_gemm1(gpu, shape, w13, tactic.gemm1, w2)
+    # Otherwise a launch comes between the two GEMMs, to convert h or to clear the output.
+    are_adjacent = (w2.input_format is None or gemm1.converts_output) and combine.method is not Combine.ATOMIC
     return TiledSchedule(
         sort=select_sort(problem.tokens, shape.slots, problem.may_route_late),
         presorts_input=quantizes_x and is_wide and tactic.gemm1.schedule == "tokenwise",
-        gemm1=select_gemm1(gpu, shape, w13, tactic.gemm1, w2),
+        gemm1=gemm1,
         gemm2=select_gemm2(gpu, shape, w2, tactic.gemm2, problem.rows, combine),
+        early_experts=w13.all_experts // 2 if are_adjacent else 0,
     )

@@ -39,6 +39,18 @@ def check_launch(launch, plan):
         assert all(0 < size <= 256 for size in box)
 
 
+def check_handover(plan, gemms):
+    if not (pair := [launch for launch in gemms if launch.params.handover.experts]):
+        return
+    gemm1, gemm2 = pair
+    experts, counter, arrivals = gemm1.params.handover
+    assert plan.launches[plan.launches.index(gemm1) + 1] is gemm2
+    assert gemm2.params.handover == gemm1.params.handover
+    assert experts < gemm1.params.matmul.experts
+    assert arrivals == 4 * gemm1.spec.warps.consumers * gemm1.blocks
+    assert counter not in [launch.params.scheduler.counter for launch in gemms]
+
+
 @pytest.mark.parametrize("gpu", [H100, B200], ids=lambda gpu: gpu.arch)
 @given(models(), token_counts, st.booleans(), st.booleans(), st.data())
 def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, data):
@@ -49,7 +61,8 @@ def test_every_plan_can_be_launched(gpu, model, tokens, routed, deterministic, d
     assert not added or (sum(added) == model.hidden and not deterministic)
     slabs = len(added or slabs_of(model.hidden, schedule.combine.slab_columns))
     assert len(plan.launches) <= (5 if model.quant else 3) + routed + 2 * slabs
-    assert len({launch.params.scheduler.counter for launch in gemms}) == len(gemms) <= COUNTERS
+    assert len({launch.params.scheduler.counter for launch in gemms}) == len(gemms) < COUNTERS
+    check_handover(plan, gemms)
     decode_smem = [launch.spec.smem_bytes for launch in plan.launches if isinstance(launch.spec, DecodeSpec)]
     if decode_smem:  # an SM has room for a block of each kernel, and not for two of the first
         assert sum(decode_smem) <= 2 * smem_budget(2) < 2 * decode_smem[0]

@@ -62,6 +62,23 @@ def test_only_a_slice_that_ends_its_fetch_in_every_row_is_evict_first(name, fetc
     assert (gemm1.maps[0].layout.fetched, [i for i in range(4) if i & mask == mask]) == (fetched, marked)
 
 
+def test_weights_that_are_all_evict_first_are_fetched_a_slice_at_a_time():
+    def fetch(tokens):
+        gemm2 = layer_plan(tokens, PRESETS["qwen3-30b-a3b"], choice=tactic(16)).launches[-2]
+        return gemm2.maps[0].layout.fetched, gemm2.params.scheduler.evict_first_mask
+
+    assert (fetch(512), fetch(4096)) == ((128, 0), (256, 1))
+
+
+def test_gemm2_starts_on_half_of_the_experts_unless_a_launch_comes_before_it():
+    def early(quant, deterministic=True):
+        model = resolve("qwen3-30b-a3b", quant=quant)
+        return layer_schedule(4096, model, deterministic=deterministic).experts.early_experts
+
+    assert [early(quant) for quant in ["none", "fp8_block", "mxfp4", "fp8_channel"]] == [64, 64, 64, 0]
+    assert early("none", deterministic=False) == 0
+
+
 def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window():
     def refills(tokens, model):
         decode = layer_schedule(tokens, model, choice=tactic(16, decode=True)).experts

@@ -22,9 +22,18 @@ class SchedulerParams(NamedTuple):
     counter: Address = 0  # if not 0, an int32 that starts as 0, from which blocks claim their tiles
 
 
+class HandoverParams(NamedTuple):
+    """How GEMM1 tells GEMM2 that the first experts' h is done. Both get the same values."""
+
+    experts: Int = 0  # fewer than all. With none, GEMM2 waits for the end of the previous launch.
+    counter: Address = 0  # an int32 that starts as 0
+    arrivals: Int = 0  # GEMM1's consumer warps, in all blocks
+
+
 class GemmParams(NamedTuple):
     matmul: MatmulParams
     scheduler: SchedulerParams
+    handover: HandoverParams = HandoverParams()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +81,7 @@ class GemmSpec(TiledMatmul):
         return self.smem.end
 
     def accesses(self, params: GemmParams, maps: Sequence[Any]) -> Accesses:
-        matmul, scheduler = params
+        matmul, scheduler, handover = params
         writes = [matmul.out]
         if self.converted_output and self.converted_output.by_block:
             writes.append(matmul.out_scales)
@@ -85,7 +94,10 @@ class GemmSpec(TiledMatmul):
             matmul.zero_points.base,
             *matmul.shared_expert,
         ]
-        return Accesses(writes, [matmul.order.offsets, scheduler.counter, *weights])
+        early = [matmul.order.offsets, scheduler.counter, *weights]
+        if handover.experts:  # it runs whole tiles before its wait. The counter guards only their input.
+            early += [*matmul.order, matmul.bias.base, matmul.global_scales.base, *writes]
+        return Accesses(writes, early)
 
     def refusal(self, arch: str) -> str | None:
         """Returns why this GEMM cannot run on the architecture, or None if it can."""

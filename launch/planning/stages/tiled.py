@@ -3,12 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from cute_kernels.specs.base import ceil_div, round_up
+from cute_kernels.specs.base import WARP, WARPGROUP, ceil_div, round_up
 from cute_kernels.specs.formats import ActivationFormat
 from cute_kernels.specs.gemm.memory import PANEL_ROWS
-from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, SchedulerParams
+from cute_kernels.specs.gemm.spec import GemmParams, GemmSpec, HandoverParams, SchedulerParams
 from cute_kernels.specs.linear import LogitsFormat
 from cute_kernels.specs.matmul import SLICE
+from cute_kernels.specs.routing import COUNTERS
 from cute_kernels.specs.tile import Tile
 from launch.planning.matmul import Order, Slab, matmul_params
 from launch.planning.plan import BoxLayout, Launch, Plan, Ref, TensorMap, named
@@ -79,6 +80,7 @@ class TiledExperts(NamedTuple):
     gpu: Gpu
     order: Order
     dtype: str  # the call's 16-bit type
+    early_experts: int = 0  # that GEMM2 may start on before GEMM1 has ended
 
     def add_h(
         self, weights: Weights, schedule: TiledSchedule | BatchSchedule, x: Rows | ConvertedRows
@@ -134,6 +136,16 @@ class TiledExperts(NamedTuple):
         )
         self._add(w2, schedule, variant, h, out, slab, atomic_columns=combine.slab_columns if atomic else 0)
 
+    def _handover(self, spec: GemmSpec, blocks: int) -> HandoverParams:
+        """Returns a new handover for GEMM1, and the same one for the GEMM2 that comes straight after it."""
+        if not self.early_experts or self.order.counters is None:
+            return HandoverParams()
+        if spec.early_weights:
+            previous = self.plan.launches[-1].params
+            return previous.handover if isinstance(previous, GemmParams) else HandoverParams()
+        warps = blocks * spec.warps.consumers * WARPGROUP // WARP
+        return HandoverParams(self.early_experts, self.order.counters.plus(4 * (COUNTERS - 1)), warps)
+
     def _add(
         self,
         matrix: Matrix,
@@ -170,5 +182,7 @@ class TiledExperts(NamedTuple):
         most_tiles = most_token_tiles * ceil_div(slab.columns, spec.tile_columns)
         blocks = min(self.gpu.sms * tile.blocks_per_sm, most_tiles)
         pdl = not (spec.early_weights and self.plan.follows_unknown_work)  # as when GEMM2 is called alone
-        params = GemmParams(matmul_params(matrix, order, x, out, slab), scheduler)
+        params = GemmParams(
+            matmul_params(matrix, order, x, out, slab), scheduler, self._handover(spec, blocks)
+        )
         self.plan.add(Launch(spec, blocks, params, tuple(maps), pdl))
