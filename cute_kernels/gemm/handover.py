@@ -31,8 +31,8 @@ def report(ctx: Context, finished_expert: Int32, following: WorkTile) -> None:
 
 
 @cute.jit
-def wait_unless_early(ctx: Context) -> None:
-    """Waits for the previous launch, unless this is a GEMM2 whose tokens' loader does so tile by tile."""
+def begin_consuming(ctx: Context) -> None:
+    """Waits for the previous launch, unless that is a GEMM1 which hands over its first experts."""
     if cutlass.const_expr(not ctx.spec.early_weights):  # noqa: SIM114
         cute.arch.griddepcontrol_wait()
     elif ctx.handover.experts == 0:

@@ -100,7 +100,7 @@ def _consume(ctx: Context, out: TensorMap, warpgroup: Int32, thread: Int32) -> N
     stride = spec.warps.consumers // spec.tile.warpgroups_per_tile  # in tiles: 2 if they take turns
     if cutlass.const_expr(spec.warps.registers is not None):
         cute.arch.setmaxregister_increase(spec.warps.registers.consumer)  # type: ignore[union-attr]
-    handover.wait_unless_early(ctx)
+    handover.begin_consuming(ctx)
     epilogue = _make_epilogue(ctx, out, warpgroup, thread)
     acc = _make_acc(ctx)
     state, queue_state, tmem_state = initial_state(), initial_state(), initial_state()
@@ -135,7 +135,8 @@ def _produce(
     if warp == 0:
         loaders.schedule_and_load_weights(ctx, weights)
     elif warp <= ctx.spec.warps.token_warps:
-        handover.wait_unless_early(ctx)
+        if cutlass.const_expr(not ctx.spec.early_weights):  # GEMM2's loader waits tile by tile
+            cute.arch.griddepcontrol_wait()
         loaders.load_tokens(ctx, tokens, keep_in_register(thread - WARP))
 
 

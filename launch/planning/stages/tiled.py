@@ -182,7 +182,6 @@ class TiledExperts(NamedTuple):
         most_tiles = most_token_tiles * ceil_div(slab.columns, spec.tile_columns)
         blocks = min(self.gpu.sms * tile.blocks_per_sm, most_tiles)
         pdl = not (spec.early_weights and self.plan.follows_unknown_work)  # as when GEMM2 is called alone
-        params = GemmParams(
-            matmul_params(matrix, order, x, out, slab), scheduler, self._handover(spec, blocks)
-        )
+        handover = self._handover(spec, blocks)
+        params = GemmParams(matmul_params(matrix, order, x, out, slab), scheduler, handover)
         self.plan.add(Launch(spec, blocks, params, tuple(maps), pdl))
