@@ -177,7 +177,10 @@ def gemm_opcodes(spec, listing):
     assert opcodes["UTMALDG"] == spec.slices + (0 if spec.gather else spec.input_slices)
     assert (opcodes["LDGSTS"] > 0) == (spec.gather or spec.weights.by_block or spec.weights.by_group)
     assert opcodes["STSM"] > 0 or spec.logits or (spec.orientation.tokens_are_m and spec.converted_output)
-    assert (opcodes["REDG"] > 0) == spec.atomic
+    reports = listing.text.count("REDG.E.ADD.STRONG.GPU")  # to GEMM2: before any tile, and after each
+    assert reports == (0 if spec.early_weights else 2)
+    assert (opcodes["REDG"] > reports) == spec.atomic
+    assert ("FENCE.VIEW.ASYNC.G" in listing.text) == spec.early_weights  # before TMA reads the early h
     assert opcodes["UTMASTG"] == 4 * spec.tma_store
     assert opcodes["USETMAXREG"] == (3 if spec.mainloop.in_tensor_memory else 2 * (spec.warps.consumers - 1))
     return opcodes
