@@ -71,12 +71,14 @@ def test_weights_that_are_all_evict_first_are_fetched_a_slice_at_a_time():
 
 
 def test_gemm2_starts_on_half_of_the_experts_unless_a_launch_comes_before_it():
-    def early(quant, deterministic=True):
+    def early(quant, channels=256, deterministic=True):
         model = resolve("qwen3-30b-a3b", quant=quant)
-        return layer_schedule(4096, model, deterministic=deterministic).experts.early_experts
+        tile = Tile(tokens=16, channels=channels, schedule="cooperative")
+        choice = Tactic(gemm1=tile, gemm2=tile)
+        return layer_schedule(4096, model, choice=choice, deterministic=deterministic).experts.early_experts
 
     assert [early(quant) for quant in ["none", "fp8_block", "mxfp4", "fp8_channel"]] == [64, 64, 64, 0]
-    assert early("none", deterministic=False) == 0
+    assert early("fp8_block", channels=128) == early("none", deterministic=False) == 0
 
 
 def test_only_teams_refill_and_only_4_bit_rows_of_several_slices_in_one_window():
