@@ -58,7 +58,10 @@ class TwoShot(Mailboxes):
                 post(self._term_box(sent, self.rank, self._owner(sent)), part)
             if self._has(round_ + _RELAY_LEAD):
                 self._relay(ctx.token(round_ + _RELAY_LEAD))
+            # Lanes leave a poll at different times. Those ahead could spin for a sum that needs the others.
+            cute.arch.sync_warp()
             total = self._receive(sum_box, early_sum)
+            cute.arch.sync_warp()
             residual = next_residual
         return _EMPTIED_PER_ROUND * ctx.rounds
 

@@ -3,7 +3,8 @@
 import pytest
 
 from launch import fused_experts, grouped_gemm1, grouped_gemm2, sort_by_expert
-from tests.gpu.formats import quantized_experts
+from tests.gpu import test_quantized
+from tests.gpu.formats import quantized_experts, uneven_inputs
 from tests.gpu.support import FAMILIES, assert_same, check_layer, make_experts, make_inputs, run_poisoned
 
 # GEMM1's tiles are long and leave most SMs free, so GEMM2's blocks are there well before any h is.
@@ -32,7 +33,7 @@ def test_scales_of_h_are_not_read_before_they_are_written(tactic):
     """With few rows, one line of L1 holds the scales of both early and late experts."""
     experts = quantized_experts("fp8_block", EXPERTS, HIDDEN, INTERMEDIATE)
     for tokens in (9, TOKENS):
-        check_layer(*make_inputs(tokens, make_experts(EXPERTS, HIDDEN, 8)), experts, tactic)
+        test_quantized.check_layer(*uneven_inputs(tokens, experts), experts, tactic)
 
 
 def test_the_output_may_overwrite_x_while_gemm1_reads_other_tokens():

@@ -25,13 +25,16 @@ LOADS = [0, 1, *range(15, 200, 15), 16, 128, 256, 0, 1110]
 @pytest.fixture(autouse=True)
 def tensor_memory(gpu, monkeypatch):
     if support.DRY or torch.cuda.get_device_capability() == (9, 0):
-        memory, params = poison(132 * BLOCK_BYTES), tiled.matmul_params
-        smoothing = SmoothingParams(memory.data_ptr())
+        memories, params = poison(2, 132 * BLOCK_BYTES), tiled.matmul_params
+
+        def with_memory(matrix, *given):
+            """Gives each GEMM its own, since blocks with one number may run in both at once."""
+            memory = memories[int(matrix.data.name == "w2")]
+            return params(matrix, *given)._replace(smoothing=SmoothingParams(memory.data_ptr()))
+
         monkeypatch.setitem(ARCHITECTURES, "sm_90a", ("wgmma", "tcgen05"))
         monkeypatch.setattr(tiled, "GemmSpec", EmulatedSpec)
-        monkeypatch.setattr(
-            tiled, "matmul_params", lambda *given: params(*given)._replace(smoothing=smoothing)
-        )
+        monkeypatch.setattr(tiled, "matmul_params", with_memory)
     yield
     forget_plans()
     resolve_tile.cache_clear()
