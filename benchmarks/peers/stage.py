@@ -1,4 +1,4 @@
-"""Fetches the peers into `.peers/`. It needs the network, nvcc 13, zstd and apache-tvm-ffi, and no GPU."""
+"""Fetches the peers into `.peers/`. It needs the network, DSL 4.9, nvcc 13, zstd and apache-tvm-ffi."""
 
 import fnmatch
 import io
@@ -58,11 +58,11 @@ def _pack(requirement: str, kept: dict[str, list[str]], tar: tarfile.TarFile) ->
 def main(
     every_tactic: Annotated[bool, typer.Option(help="Build all of FlashInfer's, to tune it again.")] = False,
 ) -> None:
+    build(every_tactic)
     for name, wheels in _KEPT.items():
         with archives.create(name) as tar:
             for requirement, kept in wheels.items():
                 _pack(requirement, kept, tar)
-    build(every_tactic)
     print(f"The peers are in {archives.FOLDER}")
 
 

@@ -1,13 +1,22 @@
-"""The comparison with other libraries: its inputs, its floor and its report."""
+"""The comparison with other libraries: its staging, its inputs, its floor and its report."""
+
+import importlib.metadata
 
 import pytest
 
-from benchmarks.peers import workload
+from benchmarks.peers import archives, stage, workload
 from benchmarks.peers.report import cases_of
 from launch import Experts, reference
 from launch.profiling.timer import Ceilings
 
 CASE = {"shape": "layer", "tokens": 8, "bytes": 30e6, "flops": 1e9}
+
+
+def test_staging_refuses_dsl_4_8_before_it_downloads_anything(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", {"nvidia-cutlass-dsl": "4.8.0"}.__getitem__)
+    monkeypatch.setattr(archives, "download", pytest.fail)
+    with pytest.raises(SystemExit, match=r"DSL 4\.8\.0.*install nvidia-cutlass-dsl 4\.9"):
+        stage.main()
 
 
 def test_a_speed_up_is_over_the_fastest_correct_peer():

@@ -3,6 +3,7 @@
 import concurrent.futures
 import fnmatch
 import importlib
+import importlib.metadata
 import json
 import math
 import multiprocessing
@@ -164,6 +165,11 @@ def _unpack(root: Path) -> list[str]:
 
 
 def build(every_tactic: bool) -> None:
+    if (dsl := importlib.metadata.version("nvidia-cutlass-dsl")).startswith("4.8."):
+        sys.exit(
+            f"FlashInfer's kernels cannot be linked with DSL {dsl}, whose static runtime lacks a function "
+            "that they call: install nvidia-cutlass-dsl 4.9"
+        )
     os.environ["CUTE_DSL_ARCH"] = "sm_90a"
     cutlass = importlib.import_module("cutlass")
     warnings.filterwarnings("ignore", ".*deprecated")
