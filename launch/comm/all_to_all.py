@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from cute_kernels.specs.pack import MAX_RANKS
 from launch.arguments.checks import expect_flag, expect_integer
 from launch.arguments.names import COMM_STATE
-from launch.comm.peers import gather
+from launch.comm.peers import gather, has_nccl
 from launch.problem.all_to_all import Capacity, Message
 from launch.runtime.constants import int32_constant
 
@@ -113,7 +113,7 @@ class AllToAll:
             raise RuntimeError(
                 "all_to_all has exact=True, which waits for the device, so no graph can capture it"
             )
-        if "cuda:nccl" not in distributed.get_backend_config(self._group):
+        if not has_nccl(self._group):
             raise RuntimeError("all_to_all's group has no NCCL, and a CUDA graph can capture only NCCL")
 
     def _owners_for(self, expert_map: Tensor | None, w2: Tensor, message: Message) -> Tensor:

@@ -155,11 +155,11 @@ class Communicator:
         self._ranks = replace(
             self._ranks, no_memory_reason=None, alarm=alarm, ranks_on_gpu=memory.ranks_on_gpu
         )
-        if memory.slow_link_reason and self._group_can_be_captured():  # it has NCCL: gloo is slower still
+        if memory.slow_link_reason and peers.has_nccl(self._group):  # gloo is slower still
             self._ranks = replace(self._ranks, slow_link_reason=memory.slow_link_reason)
 
     def _group_can_be_captured(self) -> bool:
-        return "cuda:nccl" in distributed.get_backend_config(self._group)
+        return peers.has_nccl(self._group)
 
     def _sum_by_group(self, total: torch.Tensor, excuse: str | None) -> None:
         if excuse:

@@ -69,6 +69,11 @@ def gather(group: Any, value: Any) -> list[Any]:
     return values
 
 
+def has_nccl(group: Any) -> bool:
+    """Returns whether NCCL carries the group's GPU tensors. A CUDA graph can capture no other back end."""
+    return "cuda:nccl" in distributed.get_backend_config(group)
+
+
 def _agree(group: Any, obstacle: str | None) -> None:
     """Waits for every rank, and raises on all of them if any has met an obstacle."""
     for rank, reason in enumerate(gather(group, obstacle)):

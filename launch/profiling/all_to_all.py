@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from launch.api.experts import Experts
 from launch.api.module import MoeLayer
 from launch.comm.all_to_all import AllToAll
-from launch.comm.peers import gather
+from launch.comm.peers import gather, has_nccl
 from launch.profiling.models import Model
 from launch.profiling.timer import Call, race
 
@@ -94,7 +94,7 @@ def bench(model: Model, counts: Sequence[int]) -> list[Timing]:
             for is_exact in (True, False)
         )
         times = [_eager_us(exact), _eager_us(fixed)]
-        if "cuda:nccl" in distributed.get_backend_config():
+        if has_nccl(None):
             gathering = functools.partial(_by_all_gather, layer, *inputs)
             times += race([[fixed] * _CALLS, [gathering] * _CALLS], 0, _ROUNDS)
         timings.append(Timing(tokens, *map(max, zip(*gather(None, times), strict=True))))
