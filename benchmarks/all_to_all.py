@@ -11,7 +11,7 @@ from launch.ops import flow
 from launch.problem.all_to_all import OWNERS, Capacity, PackOptions, SumOptions, check_pack, check_replies
 from launch.problem.layer import Constraints, LayerOptions
 from launch.profiling.models import Model
-from launch.profiling.timer import Call, race
+from launch.profiling.timer import Call, measure_copy_tbps, race
 
 EXPERTS, TOP_K = 256, 8
 COLD_BYTES = 2**29
@@ -83,9 +83,7 @@ def compare(model: Model, tokens: int, exact: bool, copy_tbps: float) -> str:
 
 
 def main() -> None:
-    source, target = torch.randn(2, 2**28, device="cuda")
-    copies = [[lambda: target.copy_(source)], [lambda: torch.neg(source, out=target)]]  # an engine, a kernel
-    copy_tbps = 2 * source.nbytes / min(race(copies, 0.1)) / 1e6
+    copy_tbps = measure_copy_tbps()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy at {copy_tbps:.2f} TB/s")
     print("Packing with exact sizes includes its tally, which is a launch of its own.")
     rates = "of the copy rate | of a copy as large"

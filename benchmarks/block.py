@@ -51,10 +51,7 @@ class Parts:
         rule = {name: getattr(router, name) for name in ["scoring", "bias", "groups", "top_groups", "scale"]}
         self.router = launch.Router(router.top_k, **rule)
         self.gate_router = launch.Router(1, scoring="sigmoid", renormalize=False)
-        self.experts, self.shared = (
-            launch.Experts(e.w13, e.w2, quant=e.quant, w13_scale=e.w13_scale, w2_scale=e.w2_scale)
-            for e in (block.experts, block.shared_expert)
-        )
+        self.experts, self.shared = block.experts, block.shared_expert
         self.choices = block.x.new_zeros(tokens, 1, dtype=torch.int32), block.x.new_ones(tokens, 1)
 
     def _routed(self, shared: Callable[[], Tensor | None]) -> Tensor:

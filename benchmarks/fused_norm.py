@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from launch import ExpertOutputs, Norm, allreduce, reference
-from launch.profiling.timer import race
+from launch.profiling.timer import measure_copy_tbps, race
 
 HIDDEN, SLOTS = 7168, 16
 COLD_BYTES = 2**28
@@ -43,9 +43,7 @@ def compare(tokens: int, active: int, compiled: object) -> tuple[int, list[float
 
 
 def main() -> None:
-    source, target = torch.randn(2, 2**28, device="cuda")
-    copies = [[lambda: target.copy_(source)], [lambda: torch.neg(source, out=target)]]  # an engine, a kernel
-    copy_tbps = 2 * source.nbytes / min(race(copies, 0.1)) / 1e6
+    copy_tbps = measure_copy_tbps()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, copy at {copy_tbps:.2f} TB/s")
     print("| tokens | experts | fused µs | of the copy rate | torch.compile µs |\n|---|---|---|---|---|")
     torch._dynamo.config.recompile_limit = 64

@@ -19,23 +19,23 @@ COLD_TOKENS = 16384  # calls rotate through inputs and buffers for so many, to s
 LINK_GBPS = 370  # what NCCL reaches on Hopper's NVLink, in each direction
 
 
-def lone_rank(tokens: int, world: int = WORLD) -> Communicator:
+def lone_rank(tokens: int) -> Communicator:
     """Returns a rank that has the GPU to itself, and for which everything has arrived."""
-    comm = Communicator.local(world, max_tokens=tokens, hidden=HIDDEN, timeout=1)[0]
+    comm = Communicator.local(WORLD, max_tokens=tokens, hidden=HIDDEN, timeout=1)[0]
     comm._ranks = replace(comm._ranks, ranks_on_gpu=1)
     for buffer in comm._memory._owners:
         buffer.view(torch.bfloat16).uniform_(0.5, 2)
     return comm
 
 
-def measure(comms: list[Communicator], strategy: str = "two_shot", seconds: float = 0.1) -> list[float]:
+def measure(comms: list[Communicator]) -> list[float]:
     """Returns the µs of the largest call that these ranks can make, with the sum over ranks and without."""
     summed, alone = [], []
     for comm in comms:
         shape = 4, comm.max_tokens, comm.hidden
         x, residual, out, residual_out = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         norm = Norm(weight=x[0].clone(), residual=residual, residual_out=residual_out)
-        summed.append(functools.partial(allreduce, x, comm, norm, out=out, strategy=strategy))
+        summed.append(functools.partial(allreduce, x, comm, norm, out=out, strategy="two_shot"))
         alone.append(functools.partial(allreduce, x, None, norm, out=out))
     turns = [comm._tensors[COMM_STATE][:1] for comm in comms]
 
@@ -47,7 +47,7 @@ def measure(comms: list[Communicator], strategy: str = "two_shot", seconds: floa
     calls = [rewind_and_call, *summed[1:]]
     for call in calls:
         call()
-    times = race([calls, alone], seconds)
+    times = race([calls, alone], 0.1)
     for comm in comms:
         comm.check()  # a rank that had given up would skip work
     return times

@@ -56,6 +56,13 @@ def environment() -> dict[str, str]:
     return {"date": str(datetime.date.today()), "torch": str(torch.__version__)}
 
 
+def measure_copy_tbps() -> float:
+    """Returns the rate of the faster way to copy 1 GiB, counting both the bytes read and those written."""
+    source, target = torch.randn(2, 2**28, device="cuda")
+    copies = [[lambda: target.copy_(source)], [lambda: torch.neg(source, out=target)]]  # an engine, a kernel
+    return 2 * source.nbytes / min(race(copies, 0.1)) / 1e6
+
+
 class Ceilings(NamedTuple):
     read_tbps: float
     matmul_tflops: float
