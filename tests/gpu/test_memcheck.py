@@ -179,7 +179,7 @@ def test_the_sanitizer_finds_nothing(tool, part):
         "kns=kernel_cutlass",
     ]
     watch += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
-    if tool == "synccheck":  # its table of barriers overflows where dependent launches overlap
+    if tool == "synccheck":  # it counts barriers that do not exist; docs/testing.md says why
         watch += ["--force-blocking-launches", "--num-cuda-barriers", str(MOST_BARRIERS)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*watch, sys.executable, "-m", __name__, part]
