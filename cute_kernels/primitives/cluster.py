@@ -40,8 +40,9 @@ class ClusterReducer(Invariant):
 
     @cute.jit
     def initialize(self) -> None:
-        if cute.arch.thread_idx()[0] < 2:
-            cute.arch.mbarrier_init(self.barriers + cute.arch.thread_idx()[0], 1)
+        if cute.arch.thread_idx()[0] == 0:  # one thread, for the reason that `Pipeline.initialize` gives
+            cute.arch.mbarrier_init(self.barriers, 1)
+            cute.arch.mbarrier_init(self.barriers + 1, 1)
         cute.arch.mbarrier_init_fence()
         ptx("barrier.cluster.arrive.relaxed.aligned;")
 

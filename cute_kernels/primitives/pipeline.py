@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, cute, range_constexpr
 
 from cute_kernels.primitives.invariant import Invariant
 from cute_kernels.primitives.memory import smem_array
@@ -41,11 +41,16 @@ class Pipeline(Invariant):
 
     @cute.jit
     def initialize(self, producer_arrivals: int, consumer_arrivals: int) -> None:
-        """Sets how many arrivals fill a stage, and how many free it. One warp calls this."""
-        state = PipelineState(cute.arch.lane_idx(), Int32(0))
-        if state.stage < self.stages:
-            cute.arch.mbarrier_init(self.full(state), producer_arrivals)
-            cute.arch.mbarrier_init(self.empty(state), consumer_arrivals)
+        """Sets how many arrivals fill a stage, and how many free it. One warp calls this.
+
+        A single lane sets them all. If a barrier's address depended on the lane, compute-sanitizer would also
+        count a barrier for each idle lane, at whatever address that lane's register holds.
+        """
+        with cute.arch.elect_one():
+            for stage in range_constexpr(self.stages):
+                state = PipelineState(Int32(stage), Int32(0))
+                cute.arch.mbarrier_init(self.full(state), producer_arrivals)
+                cute.arch.mbarrier_init(self.empty(state), consumer_arrivals)
         cute.arch.mbarrier_init_fence()
 
     def producer_acquire(self, state: PipelineState) -> None:

@@ -10,7 +10,7 @@ import pytest
 from cute_kernels.specs.base import SM_SMEM_BYTES, param_codes
 from cute_kernels.specs.decode import DecodeSpec
 from launch.runtime import compiler
-from tests.compile.sass import disassemble
+from tests.compile.sass import ZERO_REGISTER, disassemble
 
 
 def listings_of(specs, arch):
@@ -26,6 +26,8 @@ def checked_opcodes(spec, listing):
     assert listing.reads_block_index
     assert listing.stack_bytes == listing.opcodes["STL"] == listing.opcodes["LDL"] == 0
     assert not listing.has_odd_descriptor
+    if listing.opcodes["SYNCS"]:  # compute-sanitizer miscounts barriers whose address depends on the lane
+        assert listing.barrier_init_registers == {ZERO_REGISTER}
     assert listing.registers * spec.threads * spec.blocks_per_sm <= 2**16
     is_decode = isinstance(spec, DecodeSpec)  # its neighbour is then the other of the two kernels
     neighbour = dataclasses.replace(spec, gather=not spec.gather) if is_decode else spec

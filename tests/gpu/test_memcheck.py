@@ -22,8 +22,6 @@ from tests.gpu.support import CANDIDATES, DECODE, FAMILIES, make_experts, make_i
 from tests.gpu.test_four_bit import CROWDED, PATHS
 from tests.gpu.test_norm import scale_for
 
-MOST_BARRIERS = 128  # in a block
-
 
 def run_steps(tokens, top_k, experts, tactic):
     """Separately, so that every buffer is an allocation of its own, of the exact size."""
@@ -179,8 +177,6 @@ def test_the_sanitizer_finds_nothing(tool, part):
         "kns=kernel_cutlass",
     ]
     watch += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
-    if tool == "synccheck":  # it counts barriers that do not exist; docs/testing.md says why
-        watch += ["--force-blocking-launches", "--num-cuda-barriers", str(MOST_BARRIERS)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*watch, sys.executable, "-m", __name__, part]
     result = subprocess.run(
