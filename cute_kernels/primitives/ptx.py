@@ -10,6 +10,8 @@ from cute_kernels.specs.base import flatten
 
 def ptx(code: str, *inputs: Any, returns: tuple[type, ...] = ()) -> Any:
     """Emits `code`, in which `in0`, `in1`, ... are the inputs and `out0`, ... the results."""
+    used = {int(number) for number in re.findall(r"\bin(\d+)\b", code)}
+    assert used == set(range(len(used))), f"the DSL misnumbers the inputs after one that is not used: {code}"
     code = re.sub(r"\bin(\d+)\b", r"{$r\1}", code)
     code = re.sub(r"\bout(\d+)\b", r"{$w\1}", code)
     return cute.arch.inline_ptx(code, write_only_types=list(returns), read_only_args=list(inputs))
