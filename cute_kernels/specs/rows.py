@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from cute_kernels.specs.base import Accesses, Address, Int, Long, SimpleSpec
+from cute_kernels.specs.base import VECTOR, WARP, Accesses, Address, Int, Long, SimpleSpec
+
+SPAN_COLUMNS = VECTOR * WARP  # that one warp sums
 
 
 class ReduceParams(NamedTuple):
@@ -20,7 +22,7 @@ class ReduceParams(NamedTuple):
 
 @dataclass(frozen=True)
 class ReduceSpec(SimpleSpec):
-    """Sums each token's rows, with a thread for each vector.
+    """Sums each token's rows, with a warp for each span of a token's columns.
 
     With a `top_k` of 0 it writes only `shared` or zeros, for an atomic GEMM to add to.
     """

@@ -1,7 +1,7 @@
 """The last stage: sums each token's rows, sums over the ranks, and applies the norm."""
 
-from cute_kernels.specs.base import VECTOR, ceil_div
-from cute_kernels.specs.rows import ReduceParams, ReduceSpec
+from cute_kernels.specs.base import WARP, ceil_div
+from cute_kernels.specs.rows import SPAN_COLUMNS, ReduceParams, ReduceSpec
 from launch.arguments.names import PARTIAL_SUM
 from launch.planning.matmul import Slab
 from launch.planning.plan import Launch, Plan, Ref, named
@@ -27,7 +27,8 @@ def add_reduce(
     params = ReduceParams(
         rows, row_of_slot, shared_base, shared_pitch, *out.from_column(slab.first), slab.columns, tokens
     )
-    plan.add(Launch(spec, ceil_div(tokens * slab.columns, spec.threads * VECTOR), params))
+    warps = tokens * ceil_div(slab.columns, SPAN_COLUMNS)
+    plan.add(Launch(spec, ceil_div(warps * WARP, spec.threads), params))
 
 
 class Finalizer:
