@@ -29,8 +29,7 @@ def _prefetch_inputs(ctx: Context) -> None:
     spec, params = ctx.spec.choices, ctx.choices
     if spec.rule is None:
         slot = choices.locate_slot(spec, ctx.first_slot + ctx.thread)
-        for pointer in (choices.id_pointer, choices.weight_pointer) if spec.routed_slots else ():
-            prefetch_to_l2(pointer(spec, params, slot).toint(), ctx.thread < ctx.slots)
+        choices.prefetch_slot(spec, params, slot, ctx.thread < ctx.slots)
     else:
         route, token = params.route, ctx.first_token + ctx.warp
         row = global_array(route.logits, spec.rule.logits_dtype) + Int64(token) * route.logits_token_stride

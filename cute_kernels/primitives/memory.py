@@ -114,6 +114,15 @@ def store_vector(address: Int64, words: Vector, wanted: Boolean | bool = True) -
     )  # fmt: skip
 
 
+def store_streaming(address: Int64, words: Sequence[Int32], wanted: Boolean) -> None:
+    """Stores two or four words, whose line is then the first to leave L2."""
+    values = ", ".join(f"in{2 + i}" for i in range(len(words)))
+    ptx(
+        f"{{ .reg .pred p; setp.ne.b32 p, in1, 0; @p st.global.cs.v{len(words)}.b32 [in0], {{{values}}}; }}",
+        address, Int32(wanted), *words,
+    )  # fmt: skip
+
+
 def atomic_add_vector(dtype: str, address: Int64, words: Vector, wanted: Boolean) -> None:
     """Adds eight 16-bit values in L2, each atomically."""
     pairs = {"bfloat16": "bf16x2", "float16": "f16x2"}[dtype]

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint8, cute
 
-from cute_kernels.primitives.memory import global_array, increment
+from cute_kernels.primitives.memory import DTYPES, global_array, increment, prefetch_to_l2
 from cute_kernels.primitives.scalar import divide, select
+from cute_kernels.specs.base import LINE_BYTES
 from cute_kernels.specs.routing import ChoiceParams, Choices
 
 
@@ -13,6 +14,10 @@ class Slot(NamedTuple):
     token: Int32
     choice: Int32  # which of the token's it reads. The shared expert's slot reads the first.
     is_shared: Boolean | bool
+
+
+def first_slot(token: Int32) -> Slot:
+    return Slot(token, Int32(0), False)
 
 
 def locate_slot(spec: Choices, slot: Int32) -> Slot:
@@ -32,6 +37,19 @@ def weight_pointer(spec: Choices, params: ChoiceParams, slot: Slot) -> cute.Poin
         Int64(slot.token) * params.weights_token_stride + Int64(slot.choice) * params.weights_choice_stride
     )
     return global_array(params.route.weights, spec.weights_dtype) + index
+
+
+def prefetch_slot(spec: Choices, params: ChoiceParams, slot: Slot, wanted: Boolean) -> None:
+    """Starts the lines that hold a slot's id and its weight on their way to L2."""
+    for pointer in (id_pointer, weight_pointer) if spec.routed_slots else ():
+        prefetch_to_l2(pointer(spec, params, slot).toint(), wanted)
+
+
+def prefetch_map(spec: Choices, params: ChoiceParams) -> None:
+    """Starts the expert map on its way to L2, with a line for each thread of the block."""
+    assert spec.map_dtype is not None
+    byte = LINE_BYTES * cute.arch.thread_idx()[0]
+    prefetch_to_l2(params.expert_map + Int64(byte), byte < spec.experts * DTYPES[spec.map_dtype].width // 8)
 
 
 def load_id(spec: Choices, params: ChoiceParams, slot: Slot) -> Int32 | Int64:

@@ -12,8 +12,17 @@ from cute_kernels.primitives.memory import global_array
 from cute_kernels.primitives.ptx import keep_parameters
 from cute_kernels.primitives.scalar import divide, select
 from cute_kernels.primitives.warp import exclusive_prefix_sum, reduce_int, warp_index
-from cute_kernels.routing.choices import bin_of_slot
+from cute_kernels.routing import choices
 from cute_kernels.specs.pack import MOST_WARPS, RUN_TOKENS, Tally, TallyParams, TallySpec
+
+
+def _prefetch_part(spec: TallySpec, params: TallyParams) -> None:
+    """Starts the part's choices and the map on their way to L2, with a token for each thread."""
+    thread, part_tokens = cute.arch.thread_idx()[0], params.tally.part_runs * RUN_TOKENS
+    token = cute.arch.block_idx()[0] * part_tokens + thread
+    wanted = (thread < part_tokens) & (token < params.choices.route.tokens)
+    choices.prefetch_slot(spec.choices, params.choices, choices.first_slot(token), wanted)
+    choices.prefetch_map(spec.choices, params.choices)
 
 
 @cute.jit
@@ -24,7 +33,7 @@ def _mark_tokens(spec: TallySpec, params: TallyParams, masks: cute.Pointer) -> N
     first = cute.arch.block_idx()[0] * part_tokens
     slots = cutlass.min(part_tokens, params.choices.route.tokens - first) * top_k
     for slot in cutlass.range(cute.arch.thread_idx()[0], slots, spec.threads, unroll=1):
-        rank = bin_of_slot(spec.choices, params.choices, first * top_k + slot)
+        rank = choices.bin_of_slot(spec.choices, params.choices, first * top_k + slot)
         run, bit = divide(divide(slot, top_k)[0], RUN_TOKENS)
         if rank < world:
             memory.smem_atomic_or(Int32(masks.toint()) + 4 * (run * world + rank), Int32(1) << bit)
@@ -49,6 +58,7 @@ def _store_runs(world: int, tally: Tally, masks: cute.Pointer, rank: Int32) -> I
 def tally_ranks(spec: cutlass.Constexpr[TallySpec], params: TallyParams) -> None:
     keep_parameters(params)
     cute.arch.griddepcontrol_launch_dependents()
+    _prefetch_part(spec, params)
     thread, lane, warp = cute.arch.thread_idx()[0], cute.arch.lane_idx(), warp_index()
     world, warp_totals = spec.choices.local_experts, memory.smem_array(memory.smem_base(), Int32)
     masks = warp_totals + MOST_WARPS

@@ -2,6 +2,9 @@
 
 A block holds its token's whole row in registers, so x is read once however many ranks it goes to. Each warp
 finds those ranks for itself, with a lane for each choice.
+
+A block prefetches the token of its successor in the next wave. Messages are stored as the first to leave L2,
+or they would evict that token before it is read.
 """
 
 from typing import NamedTuple
@@ -95,10 +98,11 @@ def _message(params: PackParams, row: Int32) -> Int64:
 
 
 def _store_payload(spec: PackSpec, params: PackParams, row: Int32, payload: _Payload) -> None:
-    store, shift = (memory.store_words, 1) if spec.target else (memory.store_vector, 0)
+    shift = 1 if spec.target else 0  # codes take half the bytes
     message, first = _message(params, row), _first_byte()
     for offset, piece in zip(range(0, WARP_BYTES, _SPAN_BYTES), payload.pieces, strict=True):
-        store(message + Int64(first >> shift) + (offset >> shift), piece, first + offset < params.x_bytes)
+        address = message + Int64(first >> shift) + (offset >> shift)
+        memory.store_streaming(address, piece, first + offset < params.x_bytes)
     scale_address = message + Int64(params.scales_offset + 4 * payload.scale_index)
     store_word(scale_address, payload.scale, payload.scale_index < params.scales)
 
@@ -172,14 +176,23 @@ def _store_counts(spec: PackSpec, params: PackParams) -> None:
         memory.store_words(params.counts + 8 * Int64(rank), counts, Boolean(True))
 
 
+def _prefetch_token(spec: PackSpec, params: PackParams, token: Int32) -> None:
+    wanted = (token < params.choices.route.tokens) & (cute.arch.thread_idx()[0] == 0)
+    memory.prefetch_bytes_to_l2(params.x + Int64(token) * params.x_pitch, params.x_bytes, wanted)
+    choices.prefetch_slot(spec.choices, params.choices, choices.first_slot(token), wanted)
+
+
 @cute.kernel
 def pack(spec: cutlass.Constexpr[PackSpec], params: PackParams) -> None:
     keep_parameters(params)
     cute.arch.griddepcontrol_launch_dependents()
     token = cute.arch.block_idx()[0]
-    prefetches = (token < params.prefetched) & (cute.arch.thread_idx()[0] == 0)
-    memory.prefetch_bytes_to_l2(params.x + Int64(token) * params.x_pitch, params.x_bytes, prefetches)
+    if token < params.wave_blocks:
+        _prefetch_token(spec, params, token)
+    if token == 0:
+        choices.prefetch_map(spec.choices, params.choices)
     cute.arch.griddepcontrol_wait()
+    _prefetch_token(spec, params, token + params.wave_blocks)
     if token < params.choices.route.tokens:
         _pack_token(spec, params, token)
     if cutlass.const_expr(spec.exact):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, get_type_hint
 WARP = 32
 WARPGROUP = 4 * WARP
 VECTOR = 8  # 16-bit elements in one 16-byte access
+LINE_BYTES = 128  # of L2
 SM_REGISTERS = 2**16
 SM_SMEM_BYTES = 228 * 1024
 RESERVED_SMEM_BYTES = 1024  # which the driver takes for every block

@@ -67,7 +67,7 @@ class PackParams(NamedTuple):
     x_bytes: Int  # in a row
     given_scales: InputScaleParams  # if x is quantised already
     scales: Int  # in a message
-    prefetched: Int  # tokens, whose blocks can start before the previous launch has ended
+    wave_blocks: Int  # that run at once. Only the first wave can start before the previous launch has ended.
     messages: Address
     pitch: Long
     ids_offset: Int  # bytes into a message. The weights follow the ids.

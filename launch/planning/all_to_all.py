@@ -84,7 +84,7 @@ def plan_pack(gpu: Gpu, problem: PackProblem, linear: LinearSchedule) -> Plan:
         x_bytes=x_bytes,
         given_scales=x.scales if isinstance(x, ConvertedRows) else InputScaleParams(),
         scales=message.scales,
-        prefetched=min(tokens, gpu.sms * spec.blocks_per_sm),
+        wave_blocks=gpu.sms * spec.blocks_per_sm,
         messages=plan.output("messages", (most_messages, message.size), torch.uint8),
         pitch=message.size,
         ids_offset=message.ids_offset,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from cute_kernels.specs.base import VECTOR, round_up
+from cute_kernels.specs.base import LINE_BYTES, VECTOR, round_up
 from cute_kernels.specs.pack import MOST_WARPS, WARP_BYTES, rank_slots
 from launch.arguments.checks import INT32_LIMIT, expect_integer
 from launch.arguments.operands import Operand, Operands, dtype_name
@@ -15,7 +15,6 @@ from launch.problem.routing import MAX_ROWS
 from launch.problem.shared import check_input_apart, check_shared_expert, check_shared_gate
 
 OWNERS = "owners"  # int32 [E]: each expert's rank
-_LINE_BYTES = 128  # of L2. Every message starts on one.
 _MAX_HIDDEN = MOST_WARPS * WARP_BYTES // 2  # a block holds a row in its registers
 
 
@@ -51,8 +50,8 @@ class Message(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Returns its bytes."""
-        return int(round_up(self.scales_offset + 4 * self.scales, _LINE_BYTES))
+        """Returns its bytes, so many that every message starts on a line of L2."""
+        return int(round_up(self.scales_offset + 4 * self.scales, LINE_BYTES))
 
     def __str__(self) -> str:
         codes = f" as {dtype_name(self.codes)} with {self.scales} scales" if self.codes else ""
